@@ -1,0 +1,114 @@
+"""Starts and stops the stores under test, each in a folder of its own on the same disk."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import boto3
+import botocore.config
+import botocore.exceptions
+import psutil
+
+import stoker
+
+BUCKET = "bench"
+ACCESS_KEY, SECRET_KEY = "benchmark", "benchmark-secret"
+
+
+def peer_file(name: str) -> str:
+    return str(Path(os.environ["STOKER_BENCH_PEERS"], name))
+
+
+@dataclass
+class Server:
+    process: psutil.Process
+    location: str
+
+    def cpu_seconds(self) -> float:
+        """Of the server's processes and of this one, its client."""
+        family = [self.process, *self.process.children(recursive=True)]
+        return time.process_time() + sum(sum(member.cpu_times()[:2]) for member in family)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def _running(command: list[str], folder: Path, **environment: str) -> Iterator[psutil.Process]:
+    with folder.with_suffix(".log").open("w") as log:
+        process = psutil.Popen(command, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with suppress(psutil.TimeoutExpired):
+            process.wait(3)
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _create_s3_bucket(endpoint: str) -> None:
+    client = boto3.client(
+        "s3",
+        endpoint_url=endpoint,
+        aws_access_key_id=ACCESS_KEY,
+        aws_secret_access_key=SECRET_KEY,
+        region_name="us-east-1",
+        config=botocore.config.Config(retries={"total_max_attempts": 1}),
+    )
+    for _ in range(240):
+        with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            client.create_bucket(Bucket=BUCKET)
+            return
+        time.sleep(0.25)
+    sys.exit(f"nothing came up at {endpoint}")
+
+
+@contextmanager
+def minio(folder: Path) -> Iterator[Server]:
+    address = f"127.0.0.1:{_free_port()}"
+    with _running(
+        [peer_file("bin/minio"), "server", "--quiet", "--address", address, f"{folder}/{{1...6}}"],
+        folder,
+        MINIO_ROOT_USER=ACCESS_KEY,
+        MINIO_ROOT_PASSWORD=SECRET_KEY,
+        MINIO_STORAGE_CLASS_STANDARD="EC:2",
+        MINIO_CI_CD="1",
+        MINIO_BROWSER="off",
+    ) as process:
+        _create_s3_bucket(f"http://{address}")
+        yield Server(process, f"http://{address}")
+
+
+@contextmanager
+def seaweedfs(folder: Path) -> Iterator[Server]:
+    folder.mkdir()
+    options = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-volume.max=100", "-s3", "-s3.port=8333"]
+    with _running(
+        [peer_file("bin/weed"), "server", "-master.volumeSizeLimitMB=4096", *options],
+        folder,
+        AWS_ACCESS_KEY_ID=ACCESS_KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET_KEY,
+    ) as process:
+        _create_s3_bucket("http://127.0.0.1:8333")
+        yield Server(process, "http://127.0.0.1:8333")
+
+
+@contextmanager
+def served_stoker(folder: Path) -> Iterator[Server]:
+    command = [sys.executable, "-m", "stoker", "serve", str(folder), "--nodes", "6", "--port", "0"]
+    with _running(command, folder) as process:
+        while not (folder / "env").exists():
+            if process.poll() is not None:
+                sys.exit(folder.with_suffix(".log").read_text())
+            time.sleep(0.1)
+        stoker.connect(folder).create_bucket(BUCKET)
+        yield Server(process, str(folder))

@@ -1,0 +1,217 @@
+"""Commits: the only way that what a bucket holds can change.
+
+- A commit is whole or absent, and takes the bucket's next sequence number.
+- Its outcome, success or failure, is kept as a receipt, so a repeat gets the same answer and does nothing.
+- A block enters the catalog with one group of commits, under a live lease. From then on only references keep
+  it, and only ranges of versions can name it, so no commit can name a block that has been condemned.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from stoker.catalog.context import Context
+from stoker.catalog.leases import require_lease
+from stoker.catalog.messages import Commit, CommitGroup, Delete, Put, Receipt
+from stoker.catalog.plans import plan_range
+from stoker.catalog.schema import LIVE
+from stoker.catalog.uploads import space_of
+from stoker.errors import Conflict, InvalidInput, NotFound, OutcomeUnknown, StokerError
+from stoker.format import limits
+from stoker.format.chunk import HEADER_BYTES
+from stoker.format.extents import BlockExtent, Extent, FrameExtent, cut_extents
+from stoker.format.ids import STEM_BYTES, derive
+from stoker.format.layout import Layout, chunk_range
+from stoker.format.plan import Source
+from stoker.transport.wire import Failure
+
+RECEIPT_SECONDS = 3600
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
+    bucket = context.claims.bucket
+    kept = dict(
+        context.rows_in(
+            "SELECT id, receipt FROM receipts WHERE bucket = ? AND id IN ({})",
+            [commit.id for commit in request.commits],
+            bucket,
+        )
+    )
+    if len(kept) == len(request.commits):
+        return [msgspec.msgpack.decode(kept[commit.id], type=Receipt) for commit in request.commits]
+    if request.age_seconds > RECEIPT_SECONDS / 2:
+        raise OutcomeUnknown("the commit was repeated too late to tell whether it landed; read the keys to find out")
+
+    try:
+        _add_blocks(context, request.layouts)
+    except (Conflict, InvalidInput) as error:
+        receipts = [Receipt(0, context.now, Failure.of(error))] * len(request.commits)
+    else:
+        lengths = {layout.block: layout.length for layout in request.layouts}
+        receipts = [_attempt(context, commit, lengths) for commit in request.commits]
+
+    context.run("DELETE FROM receipts WHERE time < ?", context.now - RECEIPT_SECONDS)
+    context.db.executemany(
+        "INSERT INTO receipts VALUES (?, ?, ?, ?)",
+        [(c.id, bucket, context.now, _encode(r)) for c, r in zip(request.commits, receipts, strict=True)],
+    )
+    return receipts
+
+
+def _add_blocks(context: Context, layouts: list[Layout]) -> None:
+    for layout in layouts:
+        layout.check()
+    for lease in {id[:STEM_BYTES] for layout in layouts for id in (layout.block, *layout.chunks)}:
+        require_lease(context, lease)
+    nodes = list({node for layout in layouts for node in layout.nodes})
+    if len(list(context.rows_in("SELECT 1 FROM nodes WHERE id IN ({})", nodes))) != len(nodes):
+        raise InvalidInput("a layout names a node that is not in this store")
+    if any(context.rows_in("SELECT 1 FROM blocks WHERE id IN ({})", [layout.block for layout in layouts])):
+        raise Conflict("a block has been committed before; name a range of its version instead")
+    context.db.executemany(
+        "INSERT INTO blocks VALUES (?, ?, ?, ?, FALSE)",
+        [(layout.block, context.claims.bucket, layout.m, _encode(layout)) for layout in layouts],
+    )
+    context.db.executemany(
+        "INSERT INTO chunks VALUES (?, ?, ?, ?, FALSE)",
+        [
+            (node, chunk, layout.block, HEADER_BYTES + chunk_range(layout.length, layout.k, index)[1])
+            for layout in layouts
+            for index, (node, chunk) in enumerate(zip(layout.nodes, layout.chunks, strict=True))
+        ],
+    )
+
+
+def _attempt(context: Context, commit: Commit, new_blocks: dict[bytes, int]) -> Receipt:
+    """Check everything and then change everything, so that a refusal leaves nothing to undo."""
+    try:
+        change = _Change(context, commit, new_blocks)
+    except StokerError as error:
+        return Receipt(0, context.now, Failure.of(error))
+    change.apply()
+    return Receipt(change.sequence, context.now)
+
+
+class _Change:
+    """A commit that has passed its checks, as the rows that it will write."""
+
+    def __init__(self, context: Context, commit: Commit, new_blocks: dict[bytes, int]) -> None:
+        self._context = context
+        self._commit = commit
+        self._new_blocks = new_blocks
+        self._space = space_of(context, commit.into)
+        self.sequence = context.sequence() + 1
+        self._versions: list[tuple[object, ...]] = []
+        self._extents: list[tuple[object, ...]] = []
+        self._objects = self._bytes = 0  # what the space gains
+
+        limits.check_transaction_size(len(commit.changes))
+        last_change = {change.key.encode(): serial for serial, change in enumerate(commit.changes)}
+        self._published = self._take_parts(last_change) if commit.ends else []
+        self._replaced = self._check_conditions([*last_change, *self._published])
+        for key, serial in last_change.items():
+            self._prepare(key, derive(commit.id, serial), commit.changes[serial])
+
+    def _take_parts(self, changed: dict[bytes, int]) -> list[bytes]:
+        """The names of the ending upload's parts that become objects."""
+        upload = space_of(self._context, self._commit.ends)
+        if self._commit.into:
+            raise InvalidInput("a commit cannot both add to an upload and end one")
+        if not self._commit.publishes:
+            return []
+        rows = self._context.rows(
+            "SELECT key, size FROM versions WHERE space = ? AND died = ? AND size IS NOT NULL LIMIT ?",
+            upload,
+            LIVE,
+            limits.MAX_TRANSACTION_OBJECTS + 1,
+        )
+        parts = {key: size for key, size in rows if key not in changed}
+        limits.check_transaction_size(len(parts) + len(changed))
+        self._objects, self._bytes = len(parts), sum(parts.values())
+        return list(parts)
+
+    def _check_conditions(self, changed: list[bytes]) -> list[bytes]:
+        """Returns those of the changed keys that have a version now."""
+        conditions = {key.encode(): version for key, version in self._commit.conditions.items()}
+        sql = "SELECT key, id, size FROM versions WHERE space = ? AND died = ? AND key IN ({})"
+        rows = self._context.rows_in(sql, list(conditions), self._space, LIVE)
+        current = {key: version for key, version, size in rows if size is not None}
+        for key, wanted in conditions.items():
+            if (found := current.get(key)) != wanted:
+                raise Conflict(
+                    f"{key.decode()!r} {f'is at version {found.hex()}' if found else 'does not exist'}, but was "
+                    f"required {f'at {wanted.hex()}' if wanted else 'to be absent'}; read it and try again"
+                )
+        replaced = []
+        for key, _, size in self._context.rows_in(sql, changed, self._space, LIVE):
+            replaced.append(key)
+            if size is not None:
+                self._objects -= 1
+                self._bytes -= size
+        return replaced
+
+    def _prepare(self, key: bytes, version: bytes, change: Put | Delete) -> None:
+        limits.check_key(change.key)
+        now = self._context.now
+        if isinstance(change, Delete):
+            if change.marker:
+                self._versions.append((self._space, key, self.sequence, version, None, now, 0, None))
+            return
+        size = 0
+        for extent in self._resolve(change):
+            self._extents.append((version, size, getattr(extent, "block", None), _encode(extent)))
+            size += extent.length
+        limits.check_object_size(change.key, size)
+        attributes = None
+        if change.attributes:
+            limits.check_metadata(change.attributes.metadata)
+            attributes = _encode(change.attributes)
+        self._versions.append((self._space, key, self.sequence, version, size, now, change.crc32c, attributes))
+        self._objects += 1
+        self._bytes += size
+
+    def _resolve(self, put: Put) -> Iterator[Extent]:
+        for piece in put.pieces:
+            if isinstance(piece, Source):
+                start, stop = piece.offset, piece.offset + piece.length
+                plan = plan_range(self._context, piece.version, start, min(stop, limits.MAX_OBJECT_BYTES))
+                if plan is None:
+                    raise NotFound(f"{put.key!r} is made from version {piece.version.hex()}, which is gone")
+                if stop > plan.size:
+                    raise InvalidInput(f"{put.key!r} takes bytes {start} to {stop} of a version of {plan.size}")
+                yield from cut_extents(plan.extents, plan.position, start, stop)
+                continue
+            if isinstance(piece, (BlockExtent, FrameExtent)) and (
+                piece.offset + piece.stored_length > self._new_blocks.get(piece.block, 0)
+            ):
+                raise InvalidInput(f"{put.key!r} names bytes outside the blocks that were written for it")
+            yield piece
+
+    def _end_upload(self, upload: bytes) -> None:
+        context = self._context
+        context.db.executemany(
+            f"UPDATE versions SET space = ?, born = ?, modified = ? WHERE space = ? AND key = ? AND died = {LIVE}",
+            [(self._space, self.sequence, context.now, upload, key) for key in self._published],
+        )
+        context.run("UPDATE versions SET died = ? WHERE space = ? AND died = ?", self.sequence, upload, LIVE)
+        context.run("UPDATE uploads SET ended = TRUE WHERE id = ?", upload)
+
+    def apply(self) -> None:
+        context, db = self._context, self._context.db
+        db.executemany(
+            f"UPDATE versions SET died = ? WHERE space = ? AND key = ? AND died = {LIVE}",
+            [(self.sequence, self._space, key) for key in self._replaced],
+        )
+        db.executemany(f"INSERT INTO versions VALUES (?, ?, {LIVE}, ?, ?, ?, ?, ?, ?)", self._versions)
+        db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?)", self._extents)
+        if self._commit.ends:
+            self._end_upload(self._commit.ends)
+        gained = (0, 0) if self._commit.into else (self._objects, self._bytes)
+        context.run(
+            "UPDATE buckets SET sequence = ?, objects = objects + ?, bytes = bytes + ? WHERE id = ?",
+            self.sequence,
+            *gained,
+            context.claims.bucket,
+        )

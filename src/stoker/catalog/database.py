@@ -1,0 +1,166 @@
+"""SQLite: connections, transactions, migrations, and its errors as ours.
+
+No connection is open across a fork. A child inherits SQLite's record of the locks that its parent holds,
+but not the locks, so even a new connection in the child would be unsafe.
+"""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from stoker.errors import AccessDenied, Corrupt, InvalidInput, NoSpace, StokerError, Unavailable
+
+T = TypeVar("T")
+Connection = sqlite3.Connection
+
+_APPLICATION_ID = 0x53544B52
+_BUSY_SECONDS = 10
+_IDLE_CONNECTIONS = 8
+
+
+class _ForkGate:
+    """Lets any number of transactions run, and makes a fork wait until none does."""
+
+    def __init__(self) -> None:
+        self.databases: weakref.WeakSet[Database] = weakref.WeakSet()
+        self._reset()
+        os.register_at_fork(before=self._shut, after_in_parent=self._reopen, after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._running = self._forking = 0
+
+    def __enter__(self) -> None:
+        with self._changed:
+            while self._forking:
+                self._changed.wait()
+            self._running += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._running -= 1
+            if self._forking:
+                self._changed.notify_all()
+
+    def _shut(self) -> None:
+        with self._changed:
+            self._forking += 1
+            self._changed.wait_for(lambda: not self._running)
+            for database in list(self.databases):
+                database.close()
+
+    def _reopen(self) -> None:
+        with self._changed:
+            self._forking -= 1
+            self._changed.notify_all()
+
+
+_gate = _ForkGate()
+
+
+class Database:
+    def __init__(self, path: Path, migrations: Sequence[str], *, create: bool = False) -> None:
+        self._path = path
+        self._mode = "rwc" if create else "rw"
+        self._idle: list[Connection] = []
+        self._writing = threading.Lock()  # SQLite's own wait for a lock sleeps, and is not fair
+        with _gate:
+            _gate.databases.add(self)
+        if self.read(self._format) != len(migrations):
+            self.write(lambda db: self._migrate(db, migrations))
+
+    def read(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` against one consistent state."""
+        return self._transact("BEGIN", work)
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` alone. Its changes are durable on return, and undone if it raises."""
+        if not self._writing.acquire(timeout=_BUSY_SECONDS):
+            raise Unavailable(f"the catalog {self._path} is busy; try again")
+        try:
+            return self._transact("BEGIN IMMEDIATE", work)
+        finally:
+            self._writing.release()
+
+    def close(self) -> None:
+        """Close the idle connections. The next transaction opens one again."""
+        while self._idle:
+            self._idle.pop().close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _transact(self, begin: str, work: Callable[[Connection], T]) -> T:
+        with _gate:
+            try:
+                db = self._take()
+                try:
+                    db.execute(begin)
+                    result = work(db)
+                    db.execute("COMMIT")
+                    return result
+                finally:
+                    self._give(db)
+            except sqlite3.Error as error:
+                raise self._convert(error) from error
+
+    def _take(self) -> Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            uri = f"{self._path.as_uri()}?mode={self._mode}"
+        db = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -32768")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _give(self, db: Connection) -> None:
+        if db.in_transaction:
+            db.rollback()
+        if len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(db)
+        else:
+            db.close()
+
+    def _format(self, db: Connection) -> int:
+        (applied,) = db.execute("PRAGMA user_version").fetchone()
+        if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID and self._mode != "rwc":
+            raise Corrupt(f"{self._path} is not a Stoker catalog; put the store's own back")
+        return int(applied)
+
+    def _migrate(self, db: Connection, migrations: Sequence[str]) -> None:
+        applied = self._format(db)
+        if applied > len(migrations):
+            raise InvalidInput(
+                f"{self._path} has format {applied}, but this release reads up to {len(migrations)}; upgrade Stoker"
+            )
+        for migration in migrations[applied:]:
+            statement = ""
+            for line in migration.splitlines(keepends=True):  # executescript would commit first
+                statement += line
+                if sqlite3.complete_statement(statement):
+                    db.execute(statement)
+                    statement = ""
+        db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(migrations)}")
+
+    def _convert(self, error: sqlite3.Error) -> StokerError:
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code & 0xFF == sqlite3.SQLITE_FULL or code == sqlite3.SQLITE_IOERR_SHMSIZE:
+            return NoSpace(f"the disk holding {self._path} is full; free some space on it")
+        match code & 0xFF:
+            case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
+                return Corrupt(f"the catalog {self._path} is damaged ({error}); put back a copy of it")
+            case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
+                return AccessDenied(f"cannot write the catalog {self._path}; check the permissions")
+            case sqlite3.SQLITE_CONSTRAINT:
+                return InvalidInput(f"the request uses an id that is taken ({error})")
+            case _:
+                return Unavailable(f"the catalog {self._path} failed: {error}; check its disk")

@@ -1,0 +1,99 @@
+"""Snapshots and pins. Both hold the versions under a prefix as they were at one sequence number."""
+
+from stoker.catalog.context import Context
+from stoker.catalog.messages import (
+    CreatePin,
+    CreateSnapshot,
+    DeleteSnapshot,
+    FindSnapshot,
+    Hold,
+    ListSnapshots,
+    ReleasePin,
+    RenewPin,
+    SnapshotInfo,
+)
+from stoker.catalog.schema import LIVE
+from stoker.errors import Conflict, NotFound
+from stoker.format.limits import check_prefix, check_snapshot_name
+
+PIN_SECONDS = 3600
+
+_ENDED = "the snapshot has been deleted, or the pin released; open the data again"
+
+
+def scope(context: Context, hold: bytes | None) -> tuple[int, bytes]:
+    """The sequence number to read at, and the prefix outside which nothing is seen."""
+    if hold is None:
+        return LIVE - 1, b""
+    row = context.row("SELECT sequence, prefix FROM holds WHERE id = ? AND bucket = ?", hold, context.claims.bucket)
+    if row is None:
+        raise NotFound(_ENDED)
+    return row[0], row[1]
+
+
+def _insert(context: Context, id: bytes, name: str | None, prefix: bytes, sequence: int) -> None:
+    """Add a hold, unless this is a repeat."""
+    claims = context.claims
+    if not context.row("SELECT 1 FROM holds WHERE id = ?", id):
+        expires = None if name else context.now + PIN_SECONDS
+        row = id, claims.bucket, name, prefix, sequence, claims.access_key, context.now, expires
+        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row)
+
+
+def _snapshots(context: Context, condition: str, *parameters: object) -> list[SnapshotInfo]:
+    rows = context.rows(
+        f"SELECT name, prefix, sequence, created FROM holds WHERE bucket = ? AND {condition} ORDER BY created, name",
+        context.claims.bucket,
+        *parameters,
+    )
+    return [SnapshotInfo(name, prefix.decode(), sequence, created) for name, prefix, sequence, created in rows]
+
+
+def create_snapshot(context: Context, request: CreateSnapshot) -> SnapshotInfo:
+    check_snapshot_name(request.name)
+    check_prefix(request.prefix)
+    if _snapshots(context, "name = ? AND id != ?", request.name, request.id):
+        raise Conflict(f"the snapshot {request.name!r} exists; choose another name, or delete it first")
+    _insert(context, request.id, request.name, request.prefix.encode(), context.sequence())
+    return _snapshots(context, "name = ?", request.name)[0]
+
+
+def find_snapshot(context: Context, request: FindSnapshot) -> Hold:
+    row = context.row(
+        "SELECT id, sequence FROM holds WHERE bucket = ? AND name = ?", context.claims.bucket, request.name
+    )
+    if row is None:
+        raise NotFound(f"there is no snapshot {request.name!r}; check the name")
+    return Hold(*row)
+
+
+def list_snapshots(context: Context, request: ListSnapshots) -> list[SnapshotInfo]:
+    return _snapshots(context, "name IS NOT NULL")
+
+
+def delete_snapshot(context: Context, request: DeleteSnapshot) -> None:
+    context.run(
+        "DELETE FROM holds WHERE id = ? AND bucket = ? AND name IS NOT NULL",
+        request.id,
+        context.claims.bucket,
+    )
+
+
+def create_pin(context: Context, request: CreatePin) -> Hold:
+    check_prefix(request.prefix)
+    sequence, outer = scope(context, request.within) if request.within else (context.sequence(), b"")
+    prefix = request.prefix.encode()
+    # It must not seem to hold what the outer hold has let go.
+    _insert(context, request.id, None, prefix if prefix.startswith(outer) else outer, sequence)
+    return Hold(request.id, scope(context, request.id)[0])
+
+
+def renew_pin(context: Context, request: RenewPin) -> None:
+    row = context.now + PIN_SECONDS, request.id, context.claims.bucket
+    if not context.run("UPDATE holds SET expires = ? WHERE id = ? AND bucket = ? AND name IS NULL", *row):
+        raise NotFound(_ENDED)
+
+
+def release_pin(context: Context, request: ReleasePin) -> None:
+    row = request.id, context.claims.bucket, context.claims.access_key
+    context.run("DELETE FROM holds WHERE id = ? AND bucket = ? AND access_key = ? AND name IS NULL", *row)

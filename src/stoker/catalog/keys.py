@@ -1,0 +1,79 @@
+"""Access keys, and the tokens that they earn."""
+
+import hmac
+import os
+import secrets
+
+from stoker.catalog.context import Context
+from stoker.catalog.messages import CreateKey, GetChallenge, Grant, Key, LogIn, RevokeKey
+from stoker.catalog.vault import unwrap, wrap
+from stoker.errors import AccessDenied, InvalidInput, NotFound
+from stoker.format.tokens import Claims, Right, answer
+
+TOKEN_SECONDS = 15 * 60  # also the longest that a revoked key keeps reading
+_CHALLENGE_SECONDS = 60
+
+
+def grant(context: Context, access_key: str, right: Right, bucket: bytes = b"", lease: bytes = b"") -> Grant:
+    claims = Claims(context.vault.store, right, context.now + TOKEN_SECONDS, access_key, bucket, lease)
+    return Grant(context.vault.signer.sign(claims), TOKEN_SECONDS, context.vault.store, bucket)
+
+
+def require_key(context: Context) -> None:
+    if not context.row("SELECT 1 FROM keys WHERE access_key = ?", context.claims.access_key):
+        raise AccessDenied(f"the key {context.claims.access_key} has been revoked; ask for a new one")
+
+
+def add_key(context: Context, access_key: str, role: Right, *, builtin: bool = False) -> None:
+    secret = wrap(context.vault.master_key, secrets.token_hex(20).encode(), access_key.encode())
+    context.run("INSERT INTO keys VALUES (?, ?, ?, ?)", access_key, secret, role.value, builtin)
+
+
+def find_key(context: Context, access_key: str) -> tuple[Key, Right] | None:
+    row = context.row("SELECT secret, role FROM keys WHERE access_key = ?", access_key)
+    if row is None:
+        return None
+    return Key(access_key, unwrap(context.vault.master_key, row[0], access_key.encode()).decode()), Right(row[1])
+
+
+def builtin_key(context: Context, role: Right) -> Key:
+    found = find_key(context, *context.row("SELECT access_key FROM keys WHERE builtin AND role = ?", role.value))
+    assert found
+    return found[0]
+
+
+def get_challenge(context: Context, request: GetChallenge) -> bytes:
+    # Signed, so that the catalog need not remember it.
+    expires = context.now + _CHALLENGE_SECONDS
+    return context.vault.signer.sign(Claims(context.vault.store, Right.CHALLENGE, expires, lease=os.urandom(16)))
+
+
+def log_in(context: Context, request: LogIn) -> Grant:
+    challenged = context.vault.verifier.verify(request.challenge, context.now).right is Right.CHALLENGE
+    found = find_key(context, request.access_key)
+    if challenged and found and hmac.compare_digest(request.answer, answer(request.challenge, found[0].secret_key)):
+        return grant(context, request.access_key, found[1])
+    raise AccessDenied("the access key or its secret is wrong; check STOKER_ACCESS_KEY and STOKER_SECRET_KEY")
+
+
+def create_key(context: Context, request: CreateKey) -> Key:
+    if not find_key(context, request.access_key):
+        add_key(context, request.access_key, Right.ADMIN if request.admin else Right.MEMBER)
+        for name, access in request.buckets.items():
+            if not context.run(
+                "INSERT INTO grants SELECT ?, id, ? FROM buckets WHERE name = ?",
+                request.access_key,
+                access,
+                name,
+            ):
+                raise NotFound(f"there is no bucket {name!r}; create it before a key for it")
+    found = find_key(context, request.access_key)
+    assert found
+    return found[0]
+
+
+def revoke_key(context: Context, request: RevokeKey) -> None:
+    if context.row("SELECT 1 FROM keys WHERE access_key = ? AND builtin", request.access_key):
+        raise InvalidInput(f"{request.access_key} is the store's own key, and cannot be revoked")
+    context.run("DELETE FROM keys WHERE access_key = ?", request.access_key)
+    context.run("DELETE FROM grants WHERE access_key = ?", request.access_key)

@@ -1,0 +1,65 @@
+"""Describing objects: by key, or in key order."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from stoker.catalog.context import Context
+from stoker.catalog.holds import scope
+from stoker.catalog.messages import Listing, ListObjects, Stat
+from stoker.catalog.uploads import space_of
+from stoker.format.plan import Attributes, ObjectInfo
+
+_SELECT = """SELECT key, size, id, modified, crc32c, attributes FROM versions
+    WHERE space = ? AND died > ? AND born <= ? AND size IS NOT NULL"""
+
+_PAST = b"\xff"  # in no UTF-8, so prefix + _PAST sorts after every key under the prefix
+
+_decode_attributes = msgspec.msgpack.Decoder(Attributes).decode
+
+
+def _infos(rows: Iterable[Any]) -> list[ObjectInfo]:
+    return [
+        ObjectInfo(key.decode(), size, id.hex(), modified, crc, _decode_attributes(rest).metadata if rest else {})
+        for key, size, id, modified, crc, rest in rows
+    ]
+
+
+def stat(context: Context, request: Stat) -> list[ObjectInfo | None]:
+    sequence, prefix = scope(context, request.hold)
+    keys = [key for key in map(str.encode, set(request.keys)) if key.startswith(prefix)]
+    rows = context.rows_in(_SELECT + " AND key IN ({})", keys, context.claims.bucket, sequence, sequence)
+    found = {info.key: info for info in _infos(rows)}
+    return [found.get(key) for key in request.keys]
+
+
+def list_objects(context: Context, request: ListObjects) -> Listing:
+    sequence, held = scope(context, request.hold)
+    space = space_of(context, request.upload)
+    prefix, delimiter, after = request.prefix.encode(), request.delimiter.encode(), request.after.encode()
+
+    def common_prefix(key: bytes) -> bytes | None:
+        at = key.find(delimiter, len(prefix)) if delimiter and key.startswith(prefix) else -1
+        return key[: at + len(delimiter)] if at >= 0 else None
+
+    def rows_from(low: bytes, limit: int) -> Any:
+        bounds = max(low, prefix, held), min(prefix + _PAST, held + _PAST)
+        sql = _SELECT + " AND key >= ? AND key < ? ORDER BY key LIMIT ?"
+        return closing(context.db.execute(sql, (space, sequence, sequence, *bounds, limit)))
+
+    entries: list[ObjectInfo | str] = []
+    low: bytes | None = common + _PAST if (common := common_prefix(after)) else after + b"\0"
+    while low and len(entries) <= request.limit:
+        with rows_from(low, request.limit + 1 - len(entries)) as rows:
+            low = None
+            if not delimiter:
+                entries += _infos(rows)
+            for row in rows:
+                if common := common_prefix(row[0]):  # seek past it, however many keys are under it
+                    entries.append(common.decode())
+                    low = common + _PAST
+                    break
+                entries += _infos([row])
+    return Listing(entries[: request.limit], len(entries) > request.limit, context.sequence())

@@ -1,0 +1,306 @@
+"""The requests that the catalog answers, and their replies.
+
+A request about a bucket does not name it: its token does. Whatever a request creates is given its id
+by the sender, which is what makes the request safe to repeat.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from stoker.format.extents import Extent, Offset
+from stoker.format.ids import Id, Stem
+from stoker.format.layout import Code, Crc, Layout
+from stoker.format.plan import Attributes, ObjectInfo, Plan, Source
+from stoker.transport.service import Request
+from stoker.transport.wire import Failure
+
+MAX_BATCH_KEYS = 2048  # at the largest keys and metadata, a reply for this many still fits in a message
+
+_Batch = Annotated[list[str], Meta(max_length=MAX_BATCH_KEYS)]
+_Name = Annotated[str, Meta(max_length=4096)]
+
+# Keys and tokens
+
+
+class Grant(Struct, array_like=True, frozen=True):
+    token: bytes
+    seconds: float  # how long it lasts, so that the holder needs no agreeing clock
+    store: Id
+    bucket: bytes = b""
+
+
+class Key(Struct, frozen=True):
+    """An access key and its secret."""
+
+    access_key: str
+    secret_key: str
+
+    def __repr__(self) -> str:
+        return f"Key(access_key={self.access_key!r}, secret_key=...)"
+
+
+class GetChallenge(Request[bytes]):
+    pass
+
+
+class LogIn(Request[Grant]):
+    access_key: str
+    challenge: bytes
+    answer: bytes
+
+
+class CreateKey(Request[Key]):
+    access_key: Annotated[str, Meta(pattern="^[A-Z0-9]{20}$")]
+    admin: bool
+    buckets: dict[str, Literal["read", "write"]]
+
+
+class RevokeKey(Request[None]):
+    access_key: str
+
+
+# Buckets
+
+
+class BucketInfo(Struct, frozen=True):
+    name: str
+    created: float
+    code: str | None  # None follows the number of failure domains
+    objects: int
+    bytes: int
+
+
+class CreateBucket(Request[None]):
+    id: Id
+    name: str
+    code: Code | None
+
+
+class OpenBucket(Request[Grant]):
+    name: str
+
+
+class ListBuckets(Request[list[BucketInfo]]):
+    pass
+
+
+class DeleteBucket(Request[None]):
+    id: Id
+    force: bool
+
+
+# Nodes
+
+
+class NodeInfo(Struct, frozen=True):
+    id: str
+    state: Literal["up", "down", "gone"]  # gone: a new node has taken over its directory
+    address: str
+    pid: int
+    host: str
+    path: str
+    device: int
+    free_bytes: int
+    total_bytes: int
+
+
+class Heartbeat(Request[None]):
+    node: Id
+    address: _Name
+    pid: Offset
+    host: _Name
+    path: _Name
+    device: Offset
+    free_bytes: Offset
+    total_bytes: Offset
+
+
+class ListNodes(Request[list[NodeInfo]]):
+    pass
+
+
+class BlockCounts(Struct, frozen=True):
+    total: int
+    degraded: int  # readable, but with a chunk on a node that is not up
+    lost: int  # with too few chunks on nodes that are up
+
+
+class ByteCounts(Struct, frozen=True):
+    logical: int  # of current objects
+    stored: int  # of chunk files, headers and parity included
+
+
+class Status(Struct, frozen=True):
+    """A store's health. Findings call for action; notes are worth knowing."""
+
+    nodes: list[NodeInfo]
+    code: str
+    buckets: int
+    objects: int
+    blocks: BlockCounts
+    bytes: ByteCounts
+    findings: list[str]
+    notes: list[str]
+
+
+class GetStatus(Request[Status]):
+    pass
+
+
+# Leases
+
+
+class LeaseGrant(Struct, array_like=True, frozen=True):
+    token: bytes
+    code: Code
+    placements: list[list[Id]]  # for blocks to take in turn: nodes in distinct domains, spares last
+
+
+class TakeLease(Request[LeaseGrant]):
+    lease: Stem
+    renewing: bool
+
+
+# Snapshots and pins, which are both holds: a sequence number that keeps the versions under a prefix
+
+
+class SnapshotInfo(Struct, frozen=True):
+    name: str
+    prefix: str
+    sequence: int
+    created: float
+
+
+class Hold(Struct, array_like=True, frozen=True):
+    id: Id
+    sequence: int
+
+
+class CreateSnapshot(Request[SnapshotInfo]):
+    id: Id
+    name: str
+    prefix: str
+
+
+class FindSnapshot(Request[Hold]):
+    name: str
+
+
+class ListSnapshots(Request[list[SnapshotInfo]]):
+    pass
+
+
+class DeleteSnapshot(Request[None]):
+    id: Id
+
+
+class CreatePin(Request[Hold]):
+    id: Id
+    prefix: str
+    within: Id | None  # a hold whose sequence number to take, in place of the latest
+
+
+class RenewPin(Request[None]):
+    id: Id
+
+
+class ReleasePin(Request[None]):
+    id: Id
+
+
+# Reading. With `hold`, the bucket is seen as it was at that snapshot or pin.
+
+
+class Plans(Struct, array_like=True, frozen=True):
+    plans: list[Plan | None]
+    layouts: dict[Id, Layout]
+
+
+class GetPlans(Request[Plans]):
+    """The plan of each key, for its bytes before `stop` and within its first page."""
+
+    keys: _Batch
+    hold: Id | None
+    stop: Offset
+
+
+class GetPlanPage(Request[Plans]):
+    version: Id
+    page: Annotated[int, Meta(ge=0, le=2**20)]
+
+
+class Stat(Request[list[ObjectInfo | None]]):
+    keys: _Batch
+    hold: Id | None
+
+
+class Listing(Struct, array_like=True, frozen=True):
+    entries: list[ObjectInfo | str]  # a str is a common prefix
+    more: bool
+    sequence: int
+
+
+class ListObjects(Request[Listing]):
+    prefix: str
+    delimiter: str
+    after: str
+    limit: Annotated[int, Meta(ge=1, le=MAX_BATCH_KEYS)]
+    hold: Id | None
+    upload: Id | None = None  # list its parts instead
+
+
+# Writing
+
+
+class Put(Struct, array_like=True, gc=False, tag=0):
+    key: str
+    crc32c: Crc
+    pieces: list[Extent | Source]
+    attributes: Attributes | None = None
+
+
+class Delete(Struct, array_like=True, gc=False, tag=1):
+    key: str
+    marker: bool = False  # leave a version that says so
+
+
+class Commit(Struct, array_like=True):
+    """Changes that happen together or not at all. Change n makes the version `derive(id, n)`."""
+
+    id: Stem
+    changes: list[Put | Delete]
+    conditions: dict[str, Id | None] = {}  # each key must be at this version; None for absent
+    into: Id | None = None  # make the changes to this upload's parts, not to the bucket
+    ends: Id | None = None  # an upload, whose parts are dropped...
+    publishes: bool = False  # ...or become objects under their names, before the changes
+
+
+class Receipt(Struct, array_like=True, frozen=True):
+    sequence: int
+    time: float
+    failure: Failure | None = None
+
+
+class CommitGroup(Request[list[Receipt]]):
+    """Commits that succeed or fail separately, with all the new blocks that they name."""
+
+    layouts: list[Layout]
+    commits: Annotated[list[Commit], Meta(min_length=1)]
+    age_seconds: float = 0.0  # since the first attempt
+
+
+class UploadInfo(Struct, frozen=True):
+    id: str
+    name: str
+    created: float
+
+
+class CreateUpload(Request[None]):
+    id: Id
+    name: str
+    lease: Stem | None = None  # makes it one writer's own: unlisted, and over when the lease is
+
+
+class ListUploads(Request[list[UploadInfo]]):
+    pass

@@ -1,0 +1,35 @@
+"""Uploads. An upload is a hidden space of versions, its parts, until one commit publishes or drops them."""
+
+from stoker.catalog.context import Context
+from stoker.catalog.messages import CreateUpload, ListUploads, UploadInfo
+from stoker.errors import Conflict, NotFound
+from stoker.format.limits import check_prefix
+
+
+def create_upload(context: Context, request: CreateUpload) -> None:
+    check_prefix(request.name, "name")
+    # Buckets and uploads are both spaces, so an upload under a bucket's id would be a door into that bucket.
+    if context.row("SELECT 1 FROM buckets WHERE id = ?", request.id):
+        raise Conflict("the upload's id is taken")
+    row = request.id, context.claims.bucket, request.name.encode(), context.now, request.lease
+    context.run("INSERT INTO uploads VALUES (?, ?, ?, ?, ?, FALSE) ON CONFLICT DO NOTHING", *row)
+
+
+def list_uploads(context: Context, request: ListUploads) -> list[UploadInfo]:
+    rows = context.rows(
+        "SELECT id, name, created FROM uploads WHERE bucket = ? AND NOT ended AND lease IS NULL ORDER BY name, created",
+        context.claims.bucket,
+    )
+    return [UploadInfo(id.hex(), name.decode(), created) for id, name, created in rows]
+
+
+def is_open(context: Context, upload: bytes) -> bool:
+    row = upload, context.claims.bucket
+    return bool(context.row("SELECT 1 FROM uploads WHERE id = ? AND bucket = ? AND NOT ended", *row))
+
+
+def space_of(context: Context, upload: bytes | None) -> bytes:
+    """The upload, which must be open, or else the bucket."""
+    if upload and not is_open(context, upload):
+        raise NotFound(f"the upload {upload.hex()} has been published or aborted, or never existed")
+    return upload or context.claims.bucket

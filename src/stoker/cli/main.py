@@ -1,0 +1,56 @@
+"""The entry point: the list of commands, and failures as one line."""
+
+import io
+import os
+import sys
+
+import click
+
+from stoker.cli import objects, stores
+from stoker.cli.output import say
+from stoker.errors import StokerError, from_os_error
+
+
+@click.group(
+    commands=[*stores.COMMANDS, *objects.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="stoker")
+def stoker() -> None:
+    """Storage for AI training.
+
+    STOKER_STORE names the store: a directory, or tcp://host:port with STOKER_ACCESS_KEY and STOKER_SECRET_KEY.
+    Objects are written stoker://bucket/key, or stoker://bucket@snapshot/key.
+    """
+
+
+def _run() -> tuple[int, str | None]:
+    """The exit status, and what to say about it."""
+    try:
+        status = stoker.main(prog_name="stoker", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code, None
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "stoker"
+        return error.exit_code, f"{error.format_message()} See `{command} --help`."
+    except click.ClickException as error:
+        return error.exit_code, error.format_message()
+    except click.Abort:
+        return 130, "interrupted"
+    except StokerError as error:
+        return 1, str(error)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would try to flush it again
+        return 1, None if isinstance(error, BrokenPipeError) else str(from_os_error(error, "write the output"))
+    return status or 0, None
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status, problem = _run()
+    if problem:
+        say(f"stoker: {problem}", err=True)
+    sys.exit(status)

@@ -1,0 +1,23 @@
+"""One process's access to one bucket: its token, and the way to the catalog and the nodes."""
+
+from typing import TypeVar
+
+from stoker.catalog.messages import OpenBucket
+from stoker.client.nodes import Nodes
+from stoker.client.session import Session, Token
+from stoker.transport.service import Request
+
+R = TypeVar("R")
+
+
+class Access:
+    """Follows the bucket's name: if the bucket is deleted and made again, the next token is for the new one."""
+
+    def __init__(self, session: Session, nodes: Nodes, name: str) -> None:
+        self.session = session
+        self.nodes = nodes
+        self.name = name
+        self.token = Token(lambda within_seconds: session.call(OpenBucket(name), within_seconds))
+
+    def call(self, request: Request[R], within_seconds: float | None = None) -> R:
+        return self.session.line.call(request, self.token, within_seconds)

@@ -1,0 +1,79 @@
+"""Checks on what callers pass to the client, with errors that say what to pass instead."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.errors import InvalidInput
+from stoker.format.ids import ID_BYTES
+from stoker.format.limits import check_metadata
+from stoker.format.plan import Attributes
+
+Buffer = Any  # anything with the buffer protocol, which has no type before Python 3.12
+
+
+def _view(data: Buffer) -> memoryview:
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError) as error:
+        hint = "encode it" if isinstance(data, str) else "pass bytes, a bytearray or a NumPy array"
+        raise InvalidInput(f"a {type(data).__name__} is not a buffer of bytes; {hint}") from error
+    if view.format == "O":
+        raise InvalidInput("an array of Python objects has no bytes of its own; serialise it first")
+    return view
+
+
+def readable(data: Buffer) -> memoryview:
+    """Any buffer's bytes, in C order, copied only if they are not contiguous."""
+    if type(data) is bytes:
+        return memoryview(data)
+    view = _view(data)
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+
+
+def writable(buffer: Buffer) -> memoryview:
+    view = _view(buffer)
+    if view.readonly or not view.c_contiguous:
+        raise InvalidInput("the buffer must be writable and contiguous, such as a bytearray or a NumPy array")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def check_range(start: int, stop: int | None) -> tuple[int, int | None]:
+    try:
+        start, stop = operator.index(start), None if stop is None else operator.index(stop)
+    except TypeError:
+        raise InvalidInput(f"the range {start!r} to {stop!r} is not made of integers") from None
+    if start < 0 or (stop is not None and stop < start):
+        raise InvalidInput(f"the range {start} to {stop} is not valid; it needs 0 <= start <= stop")
+    return start, stop
+
+
+def clip_range(key: str, size: int, start: int, stop: int | None) -> int:
+    """How many bytes a checked range has. It may run past the end, but not start there."""
+    if start > size:
+        raise InvalidInput(f"the range starts at {start:,}, but {key!r} has only {size:,} bytes")
+    return (size if stop is None else min(stop, size)) - start
+
+
+def parse_id(text: str, what: str) -> bytes:
+    try:
+        if len(id := bytes.fromhex(text)) == ID_BYTES:
+            return id
+    except (TypeError, ValueError):
+        pass
+    raise InvalidInput(f"{text!r:.80} is not {what}; pass one that the store gave out")
+
+
+def attributes_of(metadata: Mapping[str, str] | None) -> Attributes | None:
+    if metadata is None:
+        return None
+    check_metadata(metadata)
+    return Attributes(dict(metadata)) if metadata else None
+
+
+def conditions_of(key: str, if_absent: bool, if_version: str | None) -> dict[str, bytes | None]:
+    if if_absent and if_version is not None:
+        raise InvalidInput("if_absent and if_version cannot both hold; pass one of them")
+    if if_version is not None:
+        return {key: parse_id(if_version, "a version")}
+    return {key: None} if if_absent else {}

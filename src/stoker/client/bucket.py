@@ -1,0 +1,234 @@
+"""A bucket: a view of it as it is now, and every way to change it."""
+
+import builtins
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, overload
+
+from stoker.catalog import messages
+from stoker.client.arguments import Buffer, attributes_of, check_range, clip_range, conditions_of, readable
+from stoker.client.connection import Channel
+from stoker.client.draft import Draft
+from stoker.client.files import ObjectReader, ObjectWriter
+from stoker.client.retry import Deadline
+from stoker.client.transaction import Transaction
+from stoker.client.upload import Upload
+from stoker.client.view import View
+from stoker.errors import Conflict, InvalidInput, StokerError
+from stoker.format.checksum import combine, crc32c
+from stoker.format.ids import new_id
+from stoker.format.limits import check_key, check_prefix, check_snapshot_name
+from stoker.format.plan import ObjectInfo, Source
+
+_GROUPED_BYTES = 2**20  # a put up to this size shares a pack and a commit with those of other threads
+_BATCH_OBJECTS, _BATCH_BYTES = 8192, 256 * 2**20  # put_many commits at whichever comes first
+_CHECKSUM_BYTES = 16 * 2**20
+
+
+class Bucket(View):
+    """When a call that changes the bucket returns, the change is durable and every later read sees it.
+
+    When one raises, nothing has changed, unless the error is OutcomeUnknown or says otherwise.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel.name, channel.access)
+        self._channel = channel
+
+    def put(
+        self,
+        key: str,
+        data: Buffer,
+        if_absent: bool = False,
+        if_version: str | None = None,
+        *,
+        metadata: Mapping[str, str] | None = None,
+    ) -> ObjectInfo:
+        """Store any buffer under `key`. A condition that does not hold raises Conflict."""
+        check_key(key)
+        conditions, view, attributes = (
+            conditions_of(key, if_absent, if_version),
+            readable(data),
+            attributes_of(metadata),
+        )
+
+        def fill(draft: Draft) -> None:
+            draft.require(conditions)
+            draft.put(key, view, attributes, stable=True)
+
+        if len(view) <= _GROUPED_BYTES:
+            draft, receipt = self._channel.group().commit(fill)
+        else:
+            fill(draft := self._channel.draft())
+            receipt = draft.commit()
+        return draft.info(receipt)
+
+    def put_many(self, pairs: Iterable[tuple[str, Buffer]] | Mapping[str, Buffer]) -> int:
+        """Store many objects, packed together and committed in batches. Returns how many there were.
+
+        If this raises, the error's `landed` says how many pairs, from the first on, have been committed.
+        """
+        landed = taken = 0
+        try:
+            draft = self._channel.draft()
+            for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
+                try:
+                    key, data = pair
+                except (TypeError, ValueError):
+                    raise InvalidInput(f"put_many takes (key, data) pairs, not {pair!r:.60}") from None
+                check_key(key)
+                draft.put(key, readable(data), None, stable=type(data) is bytes)
+                taken += 1
+                if taken - landed == _BATCH_OBJECTS or draft.packer.position >= _BATCH_BYTES:
+                    draft.commit()
+                    landed, draft = taken, self._channel.draft()
+            if taken > landed:
+                draft.commit()
+        except BaseException as error:
+            note = f"the first {landed:,} objects landed"
+            if isinstance(error, StokerError):
+                error.args = (f"{error} ({note})",)
+            else:
+                error.add_note(f"put_many: {note}")
+            vars(error)["landed"] = landed
+            raise
+        return taken
+
+    @overload
+    def open(self, key: str, mode: Literal["rb"] = "rb") -> ObjectReader: ...
+    @overload
+    def open(
+        self,
+        key: str,
+        mode: Literal["wb"],
+        *,
+        if_absent: bool = False,
+        if_version: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> ObjectWriter: ...
+    def open(
+        self,
+        key: str,
+        mode: str = "rb",
+        *,
+        if_absent: bool = False,
+        if_version: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Any:
+        """A file: "rb" is seekable and stays with one version; "wb" streams, and commits on a clean close."""
+        if mode == "rb" and not (if_absent or if_version or metadata):
+            return super().open(key)
+        if mode != "wb":
+            raise InvalidInput(
+                f"cannot open with mode {mode!r}; use 'rb', or 'wb' (which alone takes conditions and metadata), "
+                "and io.TextIOWrapper for text"
+            )
+        check_key(key)
+        draft = self._channel.draft()
+        draft.require(conditions_of(key, if_absent, if_version))
+        return ObjectWriter(draft, key, attributes_of(metadata))
+
+    def delete(self, key: str, if_version: str | None = None) -> None:
+        """Delete an object. Without a condition, one that does not exist is no error."""
+        check_key(key)
+        conditions = conditions_of(key, False, if_version)
+
+        def fill(draft: Draft) -> None:
+            draft.require(conditions)
+            draft.delete(key)
+
+        self._channel.group().commit(fill)
+
+    def copy(self, src: str, dst: str) -> ObjectInfo:
+        """Give `dst` the bytes and metadata of `src`. No bytes move."""
+        return self._copy(src, dst, moving=False)
+
+    def rename(self, src: str, dst: str) -> ObjectInfo:
+        """Copy and delete, in one commit."""
+        return self._copy(src, dst, moving=True)
+
+    def compose(
+        self,
+        key: str,
+        ranges: Iterable[tuple[str, int, int | None]],
+        *,
+        metadata: Mapping[str, str] | None = None,
+    ) -> ObjectInfo:
+        """Make an object of (key, start, stop) ranges of others. No bytes are written.
+
+        A range that is less than its whole object is read, for the new object's checksum.
+        """
+        check_key(key)
+        attributes = attributes_of(metadata)
+        wanted = [(source, *check_range(start, stop)) for source, start, stop in ranges]
+        names = [source for source, _, _ in wanted]
+        for name in names:
+            check_key(name)
+        sources, crc = [], 0
+        with self.pin(os.path.commonprefix(names)) as view:  # noqa: RUF071 (keys are not paths)
+            for (name, start, stop), info in zip(wanted, view._stat_many(names), strict=True):
+                if length := clip_range(name, info.size, start, stop):
+                    sources.append(Source(length, bytes.fromhex(info.version), start))
+                if length == info.size:
+                    crc = combine(crc, info.crc32c, length)
+                else:
+                    for at in range(start, start + length, _CHECKSUM_BYTES):
+                        crc = crc32c(view.get(name, at, min(at + _CHECKSUM_BYTES, start + length)), crc)
+            draft = self._channel.draft()
+            draft.compose(key, sources, crc, attributes)
+            return draft.info(draft.commit())
+
+    def transaction(self) -> Transaction:
+        return Transaction(self, self._channel.draft())
+
+    def create_upload(self, name: str = "") -> Upload:
+        """Start an upload. `name` is only for finding it among `uploads`."""
+        check_prefix(name, "name")
+        request = messages.CreateUpload(new_id(), name)
+        self._access().call(request)
+        return self.upload(request.id.hex())
+
+    def upload(self, id: str) -> Upload:
+        return Upload(self._channel, id)
+
+    def uploads(self) -> builtins.list[messages.UploadInfo]:
+        """The uploads that have been neither published nor aborted."""
+        return self._access().call(messages.ListUploads())
+
+    def snapshot(self, name: str, prefix: str = "") -> messages.SnapshotInfo:
+        """Name the present state of what is under `prefix`. It takes constant time and copies nothing."""
+        check_snapshot_name(name)
+        check_prefix(prefix)
+        return self._access().call(messages.CreateSnapshot(new_id(), name, prefix))
+
+    def snapshots(self) -> builtins.list[messages.SnapshotInfo]:
+        return self._access().call(messages.ListSnapshots())
+
+    def delete_snapshot(self, name: str) -> None:
+        self._access().call(messages.DeleteSnapshot(self._find_snapshot(name)))
+
+    def at(self, snapshot: str) -> View:
+        """The bucket as it was at a snapshot, read-only. Its plans are cached, so a key is planned only once."""
+        return View(self.name, self._access, self._find_snapshot(snapshot))
+
+    def _find_snapshot(self, name: str) -> bytes:
+        check_snapshot_name(name)
+        return self._access().call(messages.FindSnapshot(name)).id
+
+    def _copy(self, src: str, dst: str, *, moving: bool) -> ObjectInfo:
+        check_key(dst)
+        deadline = Deadline(self._access().session.timeout_seconds)
+        while True:
+            info = self.stat(src)
+            if src == dst:
+                return info
+            draft = self._channel.draft()
+            draft.copy(info, dst)
+            draft.require(conditions_of(src, False, info.version))
+            if moving:
+                draft.delete(src)
+            try:
+                return draft.info(draft.commit())
+            except Conflict:  # the source changed between the look and the commit
+                if not deadline.pause():
+                    raise

@@ -1,0 +1,59 @@
+"""The live side of a bucket's handles: made once in each process, and shared by all of them."""
+
+from stoker.client.access import Access
+from stoker.client.draft import Draft
+from stoker.client.endpoint import Config
+from stoker.client.group import GroupCommitter
+from stoker.client.lease import Leases
+from stoker.client.nodes import Nodes
+from stoker.client.packer import Packer
+from stoker.client.process import ProcessLocal
+from stoker.client.session import Session
+
+
+class _Live:
+    def __init__(self, config: Config, within_seconds: float | None) -> None:
+        self.session = Session(config, within_seconds)
+        self.nodes = Nodes(self.session)
+        self.buckets: dict[str, tuple[Leases, GroupCommitter]] = {}
+
+
+class Connection:
+    """A store's configuration, and this process's session with it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._live: ProcessLocal[_Live] = ProcessLocal()
+
+    def session(self, within_seconds: float | None = None) -> Session:
+        return self._live.get(lambda: _Live(self.config, within_seconds)).session
+
+    def bucket(self, name: str, *, reopen: bool = False) -> tuple[Leases, GroupCommitter]:
+        live = self._live.get(lambda: _Live(self.config, None))
+        if name not in live.buckets:
+            leases = Leases(Access(live.session, live.nodes, name))
+            return live.buckets.setdefault(name, (leases, GroupCommitter(leases)))
+        if reopen:
+            live.buckets[name][0].access.token.refresh()
+        return live.buckets[name]
+
+    def close(self) -> None:
+        if live := self._live.pop():
+            live.session.close()
+
+
+class Channel:
+    """A bucket's name on a connection."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection = connection
+        self.name = name
+
+    def access(self) -> Access:
+        return self._connection.bucket(self.name)[0].access
+
+    def group(self) -> GroupCommitter:
+        return self._connection.bucket(self.name)[1]
+
+    def draft(self, *, into: bytes | None = None, ends: bytes | None = None, publishes: bool = False) -> Draft:
+        return Draft(Packer(self._connection.bucket(self.name)[0]), into=into, ends=ends, publishes=publishes)

@@ -1,0 +1,165 @@
+"""A store's directory: making one, recognising one, and who may use it.
+
+Processes that embed the store share its lock, and `stoker serve` holds it alone.
+The kernel releases the lock however its holder ends, so nothing needs cleaning after a kill.
+"""
+
+import fcntl
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from stoker.catalog.messages import Heartbeat, Key
+from stoker.catalog.service import Catalog
+from stoker.catalog.vault import KEY_BYTES
+from stoker.errors import Corrupt, InvalidInput, from_os_error
+from stoker.node.disk import Disk
+from stoker.node.service import Node
+from stoker.transport.service import OpenFile
+
+FORMAT = 1
+
+# SQLite's write-ahead log needs memory and locks that are shared by all its users.
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"nfs4?|cifs|smb3|afs|lustre|gpfs|ceph|beegfs|wekafs|panfs|glusterfs"
+    r"|fuse\.(sshfs|s3fs|gcsfuse|rclone|juicefs|glusterfs|ceph-fuse|blobfuse2?|mountpoint-s3)"
+)
+
+
+class _Marker(msgspec.Struct):
+    format: int
+
+
+def file_system_of(path: Path, mountinfo: str) -> str:
+    """The type of the innermost mount that holds `path`, from the text of /proc/self/mountinfo."""
+    depth, kind = -1, ""
+    for line in mountinfo.splitlines():
+        fields = line.split(" ")
+        mount = Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), fields[4]))
+        if path.is_relative_to(mount) and len(mount.parts) >= depth:
+            depth, kind = len(mount.parts), fields[fields.index("-", 6) + 1]
+    return kind
+
+
+def describe_node(node: Node, address: str) -> Heartbeat:
+    """The heartbeat of a node in a store's directory. Such nodes share one host, whatever it is called today."""
+    free, total = node.space()
+    return Heartbeat(node.id, address, os.getpid(), "localhost", str(node.path), node.path.stat().st_dev, free, total)
+
+
+class StoreDirectory:
+    def __init__(self, path: Path, mountinfo: Path = Path("/proc/self/mountinfo")) -> None:
+        """Open the store in `path`, first making one if the directory is missing or empty."""
+        self.path = path = path.resolve()
+        self._disk = Disk()
+        if mountinfo.exists():
+            kind = file_system_of(path, os.fsdecode(mountinfo.read_bytes()))
+            if _NETWORK_FILE_SYSTEMS.fullmatch(kind):
+                raise InvalidInput(
+                    f"{path} is on a network file system ({kind}), where a store is not safe; "
+                    "use a local disk, and share it with `stoker serve`"
+                )
+        with self.changing():
+            if not (path / "stoker.json").exists():
+                self._create()
+            self._check_format()
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Keep other processes from setting the directory up at the same moment."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            directory = OpenFile(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(directory.fd, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(directory.fd, fcntl.LOCK_UN)  # closing would not do, if a fork has copied it
+        except FileExistsError:
+            raise InvalidInput(f"{self.path} is a file, not a store; give a directory") from None
+        except OSError as error:
+            raise from_os_error(error, f"open the store in {self.path}") from error
+
+    def _create(self) -> None:
+        # The marker gets its real name last, so a creation that was cut short is known, and done again.
+        unfinished = self.path / "stoker.json.creating"
+        names = {entry.name for entry in self.path.iterdir()} - {"lost+found", f"{unfinished.name}.new"}
+        if names and unfinished.name not in names:
+            raise InvalidInput(
+                f"{self.path} is not a store: it has files ({min(names)}) but no stoker.json; "
+                "give a new or empty directory"
+            )
+        self._disk.replace(unfinished, msgspec.json.encode(_Marker(FORMAT)))
+        for leftover in self.path.glob("catalog.db*"):
+            leftover.unlink()
+        master_key = os.urandom(KEY_BYTES)
+        self._disk.replace(self.path / "master.key", master_key)
+        Catalog.create(self.path / "catalog.db", master_key)
+        self._disk.make_directory(self.path / "nodes")
+        self._disk.sync_directory(self.path)
+        self._disk.rename(unfinished, self.path / "stoker.json")
+        self._disk.sync_directory(self.path)
+        self._disk.sync_directory(self.path.parent)
+
+    def _check_format(self) -> None:
+        marker = self.path / "stoker.json"
+        try:
+            found = msgspec.json.decode(marker.read_bytes(), type=_Marker).format
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Corrupt(f"{marker} is damaged ({error}); put back a copy of it") from error
+        if found != FORMAT:
+            raise InvalidInput(f"{self.path} has format {found}, but this release reads {FORMAT}; upgrade Stoker")
+
+    def lock(self, *, exclusive: bool) -> OpenFile | None:
+        """The store's lock, held until the file is dropped; or None if it is not to be had."""
+        try:
+            file = OpenFile(os.open(self.path / "lock", os.O_RDONLY | os.O_CREAT, 0o600))
+            fcntl.flock(file.fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise from_os_error(error, f"lock the store in {self.path}") from error
+        return file
+
+    def open_catalog(self) -> Catalog:
+        for name in ("master.key", "catalog.db"):
+            if not (self.path / name).exists():
+                raise Corrupt(f"the store in {self.path} has lost its {name}; put back a copy of it")
+        with self.changing():
+            return Catalog(self.path / "catalog.db", (self.path / "master.key").read_bytes())
+
+    def node_count(self) -> int:
+        numbers = [int(entry.name) for entry in self.path.glob("nodes/*") if re.fullmatch("[0-9]{1,3}", entry.name)]
+        return max(numbers, default=0) + 1
+
+    def node_path(self, number: int) -> Path:
+        return self.path / "nodes" / str(number)
+
+    def announce(self, location: str, key: Key) -> None:
+        """Say where the store is being served, in a file that a shell can source."""
+        values = {
+            "STOKER_STORE": location,
+            "STOKER_ACCESS_KEY": key.access_key,
+            "STOKER_SECRET_KEY": key.secret_key,
+        }
+        lines = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in values.items())
+        with self.changing():
+            self._disk.replace(self.path / "env", lines.encode())
+
+    def withdraw(self) -> None:
+        self._disk.remove(self.path / "env")
+
+    def announced(self) -> tuple[str, Key] | None:
+        try:
+            words = shlex.split((self.path / "env").read_text())
+            values = dict(word.split("=", 1) for word in words if "=" in word)
+            return values["STOKER_STORE"], Key(values["STOKER_ACCESS_KEY"], values["STOKER_SECRET_KEY"])
+        except (FileNotFoundError, KeyError, ValueError):
+            return None
+        except OSError as error:
+            raise from_os_error(error, f"read {self.path / 'env'}") from error

@@ -1,0 +1,115 @@
+"""A commit in the making. Its bytes go to the nodes as they come; nothing is seen until it is sent."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from stoker.catalog.messages import Commit, Delete, Put, Receipt
+from stoker.client.commit import check_receipt, send_commits
+from stoker.client.packer import Packer
+from stoker.errors import Conflict, NotFound
+from stoker.format import limits
+from stoker.format.checksum import crc32c
+from stoker.format.extents import Extent
+from stoker.format.ids import derive, new_stem
+from stoker.format.plan import Attributes, ObjectInfo, Source
+
+
+class _Object(Struct, gc=False):
+    size: int
+    crc32c: int
+    attributes: Attributes | None
+    content: int | list[Extent | Source]  # where it starts in the packer's stream, or what it is composed of
+
+
+class Draft:
+    def __init__(
+        self, packer: Packer, *, into: bytes | None = None, ends: bytes | None = None, publishes: bool = False
+    ) -> None:
+        self.packer = packer
+        self._commit = Commit(new_stem(), [], {}, into, ends, publishes)
+        self._changes: dict[str, _Object | None] = {}  # None deletes
+        self._message_bytes = 0  # a lower bound, for refusing early
+
+    def __len__(self) -> int:
+        return len(self._changes)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._changes
+
+    def put(self, key: str, data: memoryview, attributes: Attributes | None, *, stable: bool) -> None:
+        self._make_room(key, attributes)
+        limits.check_object_size(key, len(data))
+        start = self.packer.position
+        self.packer.append(data, stable=stable)
+        self._changes[key] = _Object(len(data), crc32c(data), attributes, start)
+
+    def put_stream(self, key: str, crc: int, attributes: Attributes | None) -> None:
+        """Make an object of everything that the packer has been given."""
+        self._changes[key] = _Object(self.packer.position, crc, attributes, 0)
+
+    def compose(self, key: str, pieces: Sequence[Extent | Source], crc: int, attributes: Attributes | None) -> None:
+        self._make_room(key, attributes)
+        self._changes[key] = _Object(sum(piece.length for piece in pieces), crc, attributes, list(pieces))
+
+    def copy(self, source: ObjectInfo, key: str) -> None:
+        pieces = [Source(source.size, bytes.fromhex(source.version), 0)] if source.size else []
+        self.compose(key, pieces, source.crc32c, Attributes(source.metadata) if source.metadata else None)
+
+    def copy_own(self, source: str, key: str) -> None:
+        """Copy what this draft has itself put under `source`."""
+        if (put := self._changes[source]) is None:
+            raise NotFound(f"{source!r} was deleted earlier in the transaction")
+        self._make_room(key, put.attributes)
+        self._changes[key] = structs.replace(put)
+
+    def delete(self, key: str) -> None:
+        self._make_room(key, None)
+        self._changes[key] = None
+
+    def require(self, conditions: Mapping[str, bytes | None]) -> None:
+        for key, version in conditions.items():
+            if self._commit.conditions.setdefault(key, version) != version:
+                raise Conflict(f"{key!r} is required at two different versions; read it and try again")
+
+    def _make_room(self, key: str, attributes: Attributes | None) -> None:
+        if key not in self._changes:
+            size = len(key) + (sum(len(n) + len(v) for n, v in attributes.metadata.items()) if attributes else 0)
+            limits.check_transaction_size(len(self._changes) + 1)
+            limits.check_message_size(self._message_bytes + size)
+            self._message_bytes += size
+
+    def message(self) -> Commit:
+        """The commit, once the packer has finished."""
+        pieces = self.packer.pieces
+        self._commit.changes = [
+            Put(
+                key,
+                o.crc32c,
+                pieces(o.content, o.content + o.size) if isinstance(o.content, int) else o.content,
+                o.attributes,
+            )
+            if o
+            else Delete(key)
+            for key, o in self._changes.items()
+        ]
+        return self._commit
+
+    def commit(self) -> Receipt:
+        return check_receipt(*commit_drafts(self.packer, [self]))
+
+    def info(self, receipt: Receipt) -> ObjectInfo:
+        """The version that the draft's first change made."""
+        key, put = next(iter(self._changes.items()))
+        assert put
+        metadata = put.attributes.metadata if put.attributes else {}
+        return ObjectInfo(key, put.size, derive(self._commit.id, 0).hex(), receipt.time, put.crc32c, metadata)
+
+
+def commit_drafts(packer: Packer, drafts: Sequence[Draft]) -> list[Receipt]:
+    """Commit drafts that share a packer, in one call. Each succeeds or fails by itself."""
+    layouts = packer.finish()
+    commits = [draft.message() for draft in drafts]
+    if packer.upload:
+        commits.append(Commit(new_stem(), [], ends=packer.upload))
+    return send_commits(packer.access, layouts, commits)[: len(drafts)]

@@ -1,0 +1,140 @@
+"""From a location to a way of reaching the store there: embedded in this process, or over sockets."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from stoker.catalog.messages import Key
+from stoker.catalog.nodes import embedded_address
+from stoker.client.directory import StoreDirectory, describe_node
+from stoker.client.process import this_process
+from stoker.client.retry import Deadline
+from stoker.errors import AccessDenied, InvalidInput, StokerError, Unavailable
+from stoker.format.tokens import Right
+from stoker.node.service import Node
+from stoker.transport.local import LocalTransport
+from stoker.transport.service import OpenFile, Service, Transport
+from stoker.transport.tcp import TcpTransport
+from stoker.transport.wire import join_address, split_address
+
+TCP = "tcp://"
+
+
+def _addresses(location: str) -> list[str]:
+    parts = location.removeprefix(TCP).rstrip("/").split(",")
+    return [join_address(*split_address(part.strip().removeprefix(TCP))) for part in parts]
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that a handle needs in order to connect again, in any process."""
+
+    location: str  # an absolute path, or tcp://host:port[,host:port]
+    key: Key | None  # None takes a directory's own
+    timeout_seconds: float
+
+    @classmethod
+    def resolve(
+        cls,
+        location: str | os.PathLike[str] | None,
+        access_key: str | None,
+        secret_key: str | None,
+        timeout_seconds: float,
+    ) -> Self:
+        if not (isinstance(timeout_seconds, int | float) and 0 < timeout_seconds <= 86400):
+            raise InvalidInput(f"timeout_seconds must be above 0 and at most a day, not {timeout_seconds!r}")
+        if location is None:
+            data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+            location = os.environ.get("STOKER_STORE") or os.path.join(data_home, "stoker")
+        text = os.fspath(location) if isinstance(location, str | os.PathLike) else ""
+        if text.startswith(TCP):
+            _addresses(text)
+            access_key = access_key or os.environ.get("STOKER_ACCESS_KEY")
+            secret_key = secret_key or os.environ.get("STOKER_SECRET_KEY")
+        elif not text or "://" in text or "\0" in text or re.fullmatch(r"[\w.-]+:\d+", text):
+            raise InvalidInput(f"{location!r} is not a store's location; give a directory or tcp://host:port")
+        else:
+            text = os.path.abspath(os.path.expanduser(text))
+        if access_key and secret_key:
+            return cls(text, Key(str(access_key), str(secret_key)), timeout_seconds)
+        if access_key or secret_key or text.startswith(TCP):
+            raise AccessDenied(
+                f"{text} needs an access key and its secret; set STOKER_ACCESS_KEY and STOKER_SECRET_KEY, "
+                "or source the env file that `stoker serve` wrote"
+            )
+        return cls(text, None, timeout_seconds)
+
+
+class Endpoint:
+    """A transport, the catalog's address on it, and the key to show there."""
+
+    def __init__(self, transport: Transport, addresses: list[str], key: Key) -> None:
+        self.transport = transport
+        self.key = key
+        self._addresses = addresses
+
+    @property
+    def address(self) -> str:
+        return self._addresses[0]
+
+    def fail_over(self) -> None:
+        """The catalog did not answer at `address`."""
+        self._addresses = self._addresses[1:] + self._addresses[:1]
+
+    def close(self) -> None:
+        self.transport.close()
+
+
+class _Served(Endpoint):
+    """A directory that `stoker serve` holds, which may come back on another port."""
+
+    def __init__(self, directory: StoreDirectory, location: str, key: Key) -> None:
+        super().__init__(TcpTransport(), _addresses(location), key)
+        self._directory = directory
+
+    def fail_over(self) -> None:
+        if announced := self._directory.announced():
+            self._addresses = _addresses(announced[0])
+
+
+class _Embedded(Endpoint):
+    def __init__(self, directory: StoreDirectory, lock: OpenFile, key: Key | None) -> None:
+        self._lock: OpenFile | None = lock
+        self._catalog = catalog = directory.open_catalog()
+        nodes, errors = [], []
+        count = directory.node_count()
+        with directory.changing():
+            for number in range(count):
+                try:
+                    nodes.append(Node(directory.node_path(number), catalog.store, catalog.public_key, sharing=count))
+                except StokerError as error:  # it shows as down, and the others may be enough
+                    errors.append(error)
+        if not nodes:
+            raise errors[0]
+        catalog.embed([describe_node(node, embedded_address(node.id)) for node in nodes])
+        services: dict[str, Service] = {embedded_address(node.id): node for node in nodes}
+        services[str(directory.path)] = catalog
+        transport = LocalTransport(services, this_process().buffers)
+        super().__init__(transport, [str(directory.path)], key or catalog.builtin_key(Right.ADMIN))
+
+    def close(self) -> None:
+        super().close()
+        self._catalog.close()
+        self._lock = None
+
+
+def open_endpoint(config: Config) -> Endpoint:
+    if config.location.startswith(TCP):
+        assert config.key
+        return Endpoint(TcpTransport(), _addresses(config.location), config.key)
+    directory = StoreDirectory(Path(config.location))
+    deadline = Deadline(config.timeout_seconds)
+    while True:
+        if lock := directory.lock(exclusive=False):
+            return _Embedded(directory, lock, config.key)
+        if announced := directory.announced():
+            return _Served(directory, announced[0], config.key or announced[1])
+        if not deadline.pause():
+            raise Unavailable(f"`stoker serve` holds {directory.path} but is not ready; see its output")

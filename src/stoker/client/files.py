@@ -1,0 +1,159 @@
+"""Objects as files."""
+
+import errno
+import io
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from stoker.client.arguments import Buffer, readable, writable
+from stoker.client.draft import Draft
+from stoker.client.object_reader import Read, read_objects
+from stoker.client.pin import Pin
+from stoker.client.planner import Planned, Planner
+from stoker.errors import InvalidInput
+from stoker.format import _kernel
+from stoker.format.checksum import crc32c
+from stoker.format.limits import check_object_size
+from stoker.format.plan import Attributes, ObjectInfo
+
+_READ_BUFFER_BYTES = 128 * 1024  # larger reads go straight to the caller
+
+
+class _RawReader(io.RawIOBase):
+    def __init__(
+        self, planner: Callable[[], Planner], key: str, planned: Planned, pin: Pin | None, position: int = 0
+    ) -> None:
+        self.name = key
+        self.mode = "rb"
+        self.size = planned[0].size
+        self.origin = planner, key, planned, pin
+        self._position = position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
+        if whence not in bases or bases[whence] + offset < 0:
+            # What a real file raises, which is what zipfile and its like catch.
+            raise OSError(errno.EINVAL, f"cannot seek to {offset} from {whence} in {self.name!r}")
+        self._position = bases[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Buffer) -> int:
+        planner, key, planned, pin = self.origin
+        if pin:
+            pin.use()
+        target = writable(buffer)[: max(0, self.size - self._position)]
+        read = Read(key, planned, self._position, target)
+        read_objects(planner(), [read])
+        self._position += len(target)
+        return len(target)
+
+    def readall(self) -> bytes:
+        data, target = _kernel.new_bytes(max(0, self.size - self._position))
+        self.readinto(target)
+        return data
+
+
+class ObjectReader(io.BufferedReader):
+    """One version of an object, seekable. It reads the same bytes whatever happens to the key meanwhile."""
+
+    def __init__(
+        self, planner: Callable[[], Planner], key: str, planned: Planned, pin: Pin | None, position: int = 0
+    ) -> None:
+        self._pin = pin
+        self._source = _RawReader(planner, key, planned, pin, position)
+        self.size = planned[0].size
+        self.version = planned[0].version.hex()
+        super().__init__(self._source, _READ_BUFFER_BYTES)
+
+    def read(self, size: int | None = -1) -> bytes:
+        # The base class would allocate all that is asked for, however little is left.
+        return super().read(size if size is None else min(size, self.size))
+
+    def close(self) -> None:
+        super().close()
+        if self._pin:
+            self._pin.release()
+
+    def __del__(self) -> None:
+        if self._pin and not self.closed:
+            self._pin.release_later()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return ObjectReader, (*self._source.origin, self.tell())
+
+
+class ObjectWriter(io.BufferedIOBase):
+    """A new version of an object, streamed. Only a clean `close` commits it, and then it is durable.
+
+    An exception in the `with` block, `abort`, dropping the handle and a kill all leave the key as it was.
+    """
+
+    mode = "wb"
+
+    def __init__(self, draft: Draft, key: str, attributes: Attributes | None) -> None:
+        self.name = key
+        self.info: ObjectInfo | None = None  # set by the commit
+        self._draft: Draft | None = draft
+        self._attributes = attributes
+        self._crc = 0
+        self._pid = os.getpid()
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._open_draft().packer.position
+
+    def write(self, data: Buffer) -> int:
+        """Append bytes. The buffer may be changed as soon as this returns."""
+        packer = self._open_draft().packer
+        view = readable(data)
+        check_object_size(self.name, packer.position + len(view))
+        packer.append(view, stable=type(data) is bytes)
+        self._crc = crc32c(view, self._crc)
+        return len(view)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        draft = self._open_draft()
+        self.abort()
+        draft.put_stream(self.name, self._crc, self._attributes)
+        self.info = draft.info(draft.commit())
+
+    def abort(self) -> None:
+        """Close without committing."""
+        self._draft = None
+        super().close()
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        self.abort() if kind else self.close()
+
+    def __del__(self) -> None:
+        self.abort()
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        # The io module calls this when a TextIOWrapper around us is dropped, just before that closes us.
+        self.abort()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise InvalidInput(
+            "a file that is open for writing cannot be pickled; to write from many processes, use an upload"
+        )
+
+    def _open_draft(self) -> Draft:
+        if self._draft is None:
+            raise ValueError("I/O operation on closed file")
+        if self._pid != os.getpid():
+            raise InvalidInput(f"{self.name!r} was opened for writing by another process; open it in this one")
+        return self._draft

@@ -1,0 +1,65 @@
+"""A writer's lease: ids and placements for as many blocks as it likes, with no call for each."""
+
+import itertools
+import time
+
+from stoker.catalog.messages import LeaseGrant, TakeLease
+from stoker.client.access import Access
+from stoker.client.process import this_process
+from stoker.errors import Conflict
+from stoker.format.ids import derive, new_stem
+
+_FRESH_SECONDS = 10  # after which its placements may be out of date
+_SHARED_SECONDS = 600  # after which new writes take another, so that what failed under this one can be collected
+
+
+class Lease:
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.id = new_stem()
+        self.taken = self._renewed = time.time()  # a clock that runs on while a laptop sleeps
+        self._grant = access.call(TakeLease(self.id, renewing=False))
+        self.bucket = access.token.grant.bucket
+        self._serials = itertools.count()
+        self._turns = itertools.count()
+        self.refusing: set[bytes] = set()  # nodes that have refused a chunk since the last renewal
+        this_process().renewer.keep(self)
+
+    def new_id(self) -> bytes:
+        return derive(self.id, next(self._serials))
+
+    def grant(self) -> LeaseGrant:
+        if abs(time.time() - self._renewed) > _FRESH_SECONDS:
+            self.renew()
+        return self._grant
+
+    def next_placement(self) -> list[bytes]:
+        placements = self._grant.placements
+        return placements[next(self._turns) % len(placements)] if placements else []
+
+    def renew(self, within_seconds: float | None = None) -> None:
+        self._grant = self.access.call(TakeLease(self.id, renewing=True), within_seconds)
+        self._renewed = time.time()
+        self.refusing = set()
+
+    def keep_alive(self) -> None:
+        self.renew(0)
+
+
+class Leases:
+    """Shares one lease among a process's writes to a bucket."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self._current: Lease | None = None
+
+    def current(self) -> Lease:
+        lease = self._current
+        if lease and time.time() - lease.taken < _SHARED_SECONDS and lease.bucket == self.access.token.grant.bucket:
+            try:
+                lease.grant()
+                return lease
+            except Conflict:
+                pass  # it has ended, and nothing has been written under it for this caller
+        self._current = lease = Lease(self.access)
+        return lease

@@ -1,0 +1,127 @@
+"""Reads ranges of versions into the caller's buffers: exactly the bytes that were written, or an error."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from stoker.client.access import Access
+from stoker.client.block_reader import read_spans
+from stoker.client.planner import Planned, Planner
+from stoker.client.process import this_process
+from stoker.client.rebuild import Span
+from stoker.client.retry import Deadline
+from stoker.errors import Corrupt, StokerError, Unavailable
+from stoker.format.checksum import crc32c
+from stoker.format.extents import BlockExtent, FrameExtent, ZeroExtent, cut_extents
+from stoker.format.plan import PLAN_PAGE_BYTES
+
+# A whole object up to this size is checked against its own CRC, which spares reading whole pages around it.
+_SMALL_BYTES = 2**20
+_ZEROS = memoryview(bytes(2**16))
+
+
+class Read(Struct, gc=False):
+    key: str
+    planned: Planned
+    start: int
+    target: memoryview
+
+
+def read_objects(planner: Planner, reads: list[Read]) -> None:
+    """Fill every target, given plans from `Planner.plan`. If this raises, what the targets hold means nothing."""
+    access = planner.access
+    rest = [part for read in _read_small(access, reads) for part in _by_plan_page(planner, read)]
+    failed = _read_verified(access, rest) if rest else []
+    if not failed:
+        return
+    deadline = Deadline(access.session.timeout_seconds)
+    while failed:
+        access.session.counters.add("retries")
+        pages = {(read.planned[0].version, read.start // PLAN_PAGE_BYTES): read.key for read, _ in failed}
+        fresh = {page: planner.page(key, *page, fresh=True) for page, key in pages.items()}
+        for read, error in failed:
+            before, read.planned = read.planned, fresh[read.planned[0].version, read.start // PLAN_PAGE_BYTES]
+            if isinstance(error, Corrupt) and _same_places(read, before):
+                raise Corrupt(f"{read.key!r} is damaged beyond repair, so write it again: {error}")
+        if not deadline.pause():
+            raise Unavailable(f"cannot read {failed[0][0].key!r}: {failed[0][1]}; see `stoker status`")
+        failed = _read_verified(access, [read for read, _ in failed])
+
+
+def _same_places(read: Read, before: Planned) -> bool:
+    def places(planned: Planned) -> list[object]:
+        plan, layouts = planned
+        extents = cut_extents(plan.extents, plan.position, read.start, read.start + len(read.target))
+        return [(extent, layouts.get(getattr(extent, "block", b""))) for extent in extents]
+
+    return places(before) == places(read.planned)
+
+
+def _read_small(access: Access, reads: list[Read]) -> list[Read]:
+    """Read whole small objects the quick way. Returns the other reads, and those that it did not work for."""
+    spans: list[Span] = []
+    small, rest = [], []
+    for read in reads:
+        plan, layouts = read.planned
+        if len(plan.extents) == 1 and len(read.target) == plan.size <= _SMALL_BYTES:
+            extent = plan.extents[0]
+            if type(extent) is BlockExtent:
+                spans.append((layouts[extent.block], extent.offset, read.target))
+                small.append(read)
+                continue
+        rest.append(read)
+    if spans and (failures := read_spans(access, spans, verify=False)):
+        rest += [read for read, span in zip(small, spans, strict=True) if span[0].block in failures]
+        small = [read for read, span in zip(small, spans, strict=True) if span[0].block not in failures]
+    return rest + [read for read in small if crc32c(read.target) != read.planned[0].crc32c]
+
+
+def _by_plan_page(planner: Planner, read: Read) -> Iterator[Read]:
+    start, target = read.start, read.target
+    while target:
+        page, at = divmod(start, PLAN_PAGE_BYTES)
+        count = min(len(target), PLAN_PAGE_BYTES - at)
+        planned = planner.page(read.key, read.planned[0].version, page) if page else read.planned
+        yield Read(read.key, planned, start, target[:count])
+        start, target = start + count, target[count:]
+
+
+def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, StokerError]]:
+    """Read with every page checked. Returns the reads that failed, and why."""
+    spans: list[Span] = []
+    blocks: list[list[bytes]] = []
+    failures: dict[bytes, StokerError] = {}
+    for read in reads:
+        plan, layouts = read.planned
+        target = read.target
+        blocks.append([])
+        for extent in cut_extents(plan.extents, plan.position, read.start, read.start + len(target)):
+            part, target = target[: extent.length], target[extent.length :]
+            if isinstance(extent, BlockExtent):
+                spans.append((layouts[extent.block], extent.offset, part))
+                blocks[-1].append(extent.block)
+            elif isinstance(extent, FrameExtent):
+                failures |= _read_frames(access, read, extent, part)
+                blocks[-1].append(extent.block)
+            elif isinstance(extent, ZeroExtent):
+                for at in range(0, len(part), len(_ZEROS)):
+                    part[at : at + len(_ZEROS)] = _ZEROS[: len(part) - at]
+            else:
+                raise Unavailable(f"{read.key!r} is kept at an origin, which this release cannot read; upgrade Stoker")
+        if target:
+            raise Corrupt(f"the catalog's plan for {read.key!r} has a gap; put back a copy of the catalog")
+    failures |= read_spans(access, spans, verify=True)
+    if not failures:
+        return []
+    errors = [next((failures[block] for block in own if block in failures), None) for own in blocks]
+    return [(read, error) for read, error in zip(reads, errors, strict=True) if error]
+
+
+def _read_frames(access: Access, read: Read, extent: FrameExtent, target: memoryview) -> dict[bytes, StokerError]:
+    from stoker.format.frames import decode_frames  # its libraries would slow every `import stoker`
+
+    with this_process().buffers.borrow(extent.stored_length) as stored:
+        failures = read_spans(access, [(read.planned[1][extent.block], extent.offset, stored)], verify=True)
+        if not failures:
+            decode_frames(extent, stored, target)
+    return failures

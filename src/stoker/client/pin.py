@@ -1,0 +1,40 @@
+"""A reader's pin, which keeps the versions under a prefix while this handle or a copy of it is alive."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from stoker.catalog.messages import CreatePin, ReleasePin, RenewPin
+from stoker.client.access import Access
+from stoker.client.process import ProcessLocal, this_process
+from stoker.errors import StokerError
+from stoker.format.ids import new_id
+
+
+class Pin:
+    def __init__(self, access: Callable[[], Access], prefix: str, within: bytes | None) -> None:
+        self._access = access
+        self.hold = access().call(CreatePin(new_id(), prefix, within))
+        self._owner: int | None = os.getpid()
+        self._renewing: ProcessLocal[None] = ProcessLocal()
+        self.use()
+
+    def use(self) -> None:
+        """Have this process renew the pin too."""
+        self._renewing.get(lambda: this_process().renewer.keep(self))
+
+    def keep_alive(self) -> None:
+        self._access().call(RenewPin(self.hold.id), 0)
+
+    def release(self) -> None:
+        """End the pin, unless this is a copy. If the catalog cannot be told, the pin lapses by itself."""
+        if self._owner == os.getpid():
+            self._owner = None
+            with suppress(StokerError):
+                self._access().call(ReleasePin(self.hold.id), 0)
+
+    def release_later(self) -> None:
+        this_process().renewer.later(self.release)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_owner": None}

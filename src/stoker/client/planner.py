@@ -1,0 +1,102 @@
+"""Gets plans from the catalog, and keeps those that cannot go stale.
+
+The cache is keyed by what never changes: a key under a snapshot or pin, or a version. Its extents and
+layouts are only hints, so a reader that misses asks for the version again.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+from stoker.catalog.messages import MAX_BATCH_KEYS, GetPlanPage, GetPlans
+from stoker.client.access import Access
+from stoker.client.process import ProcessLocal
+from stoker.errors import NotFound
+from stoker.format.layout import Layout
+from stoker.format.plan import PLAN_PAGE_BYTES, Plan
+
+Planned = tuple[Plan, dict[bytes, Layout]]
+
+_CACHE_BYTES = 128 * 2**20
+_PLAN_BYTES, _EXTENT_BYTES, _LAYOUT_BYTES = 500, 150, 1000  # roughly, as Python objects
+
+
+class VersionGone(NotFound):
+    """The version was replaced or deleted, and collected, after it was planned."""
+
+
+class _Cache:
+    """Two generations. What has not been used by the time the young one fills up is dropped with the old."""
+
+    def __init__(self) -> None:
+        self._young: dict[Hashable, Planned] = {}
+        self._old: dict[Hashable, Planned] = {}
+        self._young_bytes = 0
+
+    def get(self, name: Hashable) -> Planned | None:
+        if planned := self._young.get(name):
+            return planned
+        if planned := self._old.pop(name, None):
+            plan, layouts = planned
+            own = {
+                block: layouts[block] for extent in plan.extents if (block := getattr(extent, "block", b"")) in layouts
+            }
+            self.add([(name, plan)], own)
+        return planned
+
+    def add(self, plans: Iterable[tuple[Hashable, Plan]], layouts: dict[bytes, Layout]) -> None:
+        if self._young_bytes > _CACHE_BYTES // 2:
+            self._old, self._young, self._young_bytes = self._young, {}, 0
+        self._young_bytes += len(layouts) * _LAYOUT_BYTES
+        for name, plan in plans:
+            self._young[name] = plan, layouts
+            self._young_bytes += _PLAN_BYTES + len(plan.extents) * _EXTENT_BYTES
+
+
+_cache: ProcessLocal[_Cache] = ProcessLocal()
+
+
+class Planner:
+    """Plans reads of a bucket as it is now, or as it was at a hold."""
+
+    def __init__(self, access: Access, hold: bytes | None) -> None:
+        self.access = access
+        self._hold = hold
+        self._cache = _cache.get(_Cache)
+
+    def plan(self, keys: Sequence[str], stop: int | None = None) -> list[Planned]:
+        """For each key, a plan that covers its first page, or at least as far into it as `stop`."""
+        hold = self._hold
+        if hold is None:
+            return self._fetch(keys, PLAN_PAGE_BYTES if stop is None else min(stop, PLAN_PAGE_BYTES))
+        cached = [self._cache.get((hold, key)) for key in keys]
+        missing = list({key: None for key, planned in zip(keys, cached, strict=True) if not planned})
+        fetched = dict(zip(missing, self._fetch(missing, PLAN_PAGE_BYTES), strict=True))
+        return [planned or fetched[key] for key, planned in zip(keys, cached, strict=True)]
+
+    def page(self, key: str, version: bytes, page: int, *, fresh: bool = False) -> Planned:
+        # Only this handle's own right to the bucket got it the version, so sharing these grants nothing.
+        if not fresh and (planned := self._cache.get((version, page))):
+            return planned
+        reply = self.access.call(GetPlanPage(version, page))
+        (plan,) = reply.plans
+        if plan is None:
+            raise VersionGone(f"{key!r} was replaced or deleted while it was being read; open it again")
+        names: list[Hashable] = [(version, page), (self._hold, key)] if self._hold and not page else [(version, page)]
+        self._cache.add([(name, plan) for name in names], reply.layouts)
+        return plan, reply.layouts
+
+    def _fetch(self, keys: Sequence[str], stop: int) -> list[Planned]:
+        found: list[Planned] = []
+        for at in range(0, len(keys), MAX_BATCH_KEYS):
+            batch = list(keys[at : at + MAX_BATCH_KEYS])
+            reply = self.access.call(GetPlans(batch, self._hold, stop))
+            plans, layouts = [plan for plan in reply.plans if plan], reply.layouts
+            if len(plans) < len(batch):
+                raise no_such_object(self.access, batch[reply.plans.index(None)])
+            if self._hold:
+                self._cache.add(zip([(self._hold, key) for key in batch], plans, strict=True), layouts)
+            found += [(plan, layouts) for plan in plans]
+        return found
+
+
+def no_such_object(access: Access, key: str) -> NotFound:
+    return NotFound(f"there is no object {key!r} in the bucket {access.name!r}; check the key")

@@ -1,0 +1,132 @@
+"""What belongs to one process. A forked child never touches its parent's: it makes its own."""
+
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Generic, Protocol, TypeVar
+
+from stoker.errors import StokerError
+from stoker.metrics import Counters
+from stoker.transport.buffers import BufferPool
+
+T = TypeVar("T")
+
+_WORKERS = 4
+_QUEUED_TASKS = 2  # each holds a block, so these and the workers bound the bytes in flight
+_IDLE_BUFFER_BYTES = 192 * 2**20
+_RENEW_SECONDS = 300
+_COUNTERS = "catalog_calls node_calls bytes_written bytes_from_nodes bytes_from_cache rebuilds hedges retries"
+
+
+_forks = 0  # between the first process and this one; unlike a pid, never the same as an ancestor's
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
+class ProcessLocal(Generic[T]):
+    """A value that each process makes for itself, and that a pickle leaves behind."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, T] = {}
+
+    def get(self, make: Callable[[], T]) -> T:
+        if _forks in self._values:
+            return self._values[_forks]
+        # With no lock, which a fork could copy while held. Of two threads that race, one's value is dropped.
+        return self._values.setdefault(_forks, make())
+
+    def pop(self) -> T | None:
+        return self._values.pop(_forks, None)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ProcessLocal, ()
+
+
+class Workers:
+    """A few threads for big transfers."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(_WORKERS, "stoker-transfer")
+        self._room = threading.Semaphore(_WORKERS + _QUEUED_TASKS)
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        """Start a task, first waiting until there is room for it."""
+        self._room.acquire()
+        try:
+            future = self._executor.submit(task)
+        except RuntimeError:  # the interpreter is exiting, and someone is saving from an exit handler
+            self._room.release()
+            future = Future()
+            future.set_result(task())
+        else:
+            future.add_done_callback(lambda _: self._room.release())
+        return future
+
+
+class Renewable(Protocol):
+    def keep_alive(self) -> None: ...
+
+
+class Renewer:
+    """Keeps leases and pins alive for as long as something refers to them."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakSet[Renewable] = weakref.WeakSet()
+        self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def keep(self, renewable: Renewable) -> None:
+        with self._lock, suppress(RuntimeError):  # no thread can start while the interpreter exits
+            self._kept.add(renewable)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="stoker-renewer", daemon=True)
+                self._thread.start()
+
+    def later(self, chore: Callable[[], None]) -> None:
+        """Run a chore in the background. Unlike a call to the catalog, this is safe in a finalizer."""
+        self._chores.put(chore)
+
+    def renew_all(self) -> None:
+        with self._lock:
+            kept = list(self._kept)
+        for renewable in kept:
+            with suppress(StokerError):  # there are many more tries before it lapses
+                renewable.keep_alive()
+
+    def _run(self) -> None:
+        while True:
+            due = time.monotonic() + _RENEW_SECONDS
+            while (seconds := due - time.monotonic()) > 0:
+                with suppress(queue.Empty, StokerError):
+                    self._chores.get(timeout=seconds)()
+            self.renew_all()
+
+
+class Process:
+    """What all of this process's stores share, so that one budget covers them."""
+
+    def __init__(self) -> None:
+        self.buffers = BufferPool(_IDLE_BUFFER_BYTES)
+        self.workers = Workers()
+        self.renewer = Renewer()
+        self.counters: defaultdict[bytes, Counters] = defaultdict(lambda: Counters(_COUNTERS.split()))
+
+
+_process: ProcessLocal[Process] = ProcessLocal()
+
+
+def this_process() -> Process:
+    return _process.get(Process)

@@ -1,0 +1,99 @@
+"""Which ranges of which chunks a read needs, and which others can stand in for them. No I/O."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stoker.errors import Corrupt, NotFound, StokerError, Unavailable
+from stoker.format import erasure
+from stoker.format.checksum import PAGE_BYTES, page_count
+from stoker.format.layout import Layout, chunk_range, stride_of
+
+Span = tuple[Layout, int, memoryview]  # a block, an offset in it, and where the bytes from there go
+
+AVOIDED = Unavailable("it was not asked")
+
+
+class BadPage(Corrupt):
+    """Some of a chunk is damaged, and the rest may be good."""
+
+
+class Piece(Struct, gc=False):
+    """A range of one chunk."""
+
+    layout: Layout
+    index: int
+    offset: int
+    target: memoryview
+    error: StokerError | None = None
+
+
+def split_spans(spans: Sequence[Span]) -> list[Piece]:
+    pieces = []
+    for layout, offset, target in spans:
+        stride = stride_of(layout.length, layout.k)
+        index, at = divmod(offset, stride)
+        rest = target
+        while at + len(rest) > stride:
+            pieces.append(Piece(layout, index, at, rest[: stride - at]))
+            index, at, rest = index + 1, 0, rest[stride - at :]
+        pieces.append(Piece(layout, index, at, rest))
+    return pieces
+
+
+class Rebuild:
+    """One range of a block's chunks: the pieces that are wanted, and the k that are gathered to make them."""
+
+    def __init__(self, pieces: list[Piece], avoided: frozenset[bytes], whole_pages: bool) -> None:
+        self.lost = [piece for piece in pieces if piece.error]
+        self.layout = layout = pieces[0].layout
+        self.offset = pieces[0].offset
+        length = max(len(piece.target) for piece in self.lost)
+        self._length = page_count(length) * PAGE_BYTES if whole_pages else length
+        self.errors = {piece.index: piece.error for piece in self.lost if piece.error is not AVOIDED}
+        self.sources = {
+            piece.index: piece.target[: self.length_in(piece.index)]
+            for piece in pieces
+            if not piece.error and len(piece.target) >= self.length_in(piece.index)
+        }
+        if not self.length_in(layout.k - 1):  # past the end of the last data chunk there are only zeros
+            self.sources[layout.k - 1] = memoryview(b"")
+        untried = set(range(len(layout.chunks))) - self.sources.keys() - self.errors.keys()
+        self._untried = sorted(untried, key=lambda index: (layout.nodes[index] in avoided, index))
+
+    def length_in(self, index: int) -> int:
+        return max(0, min(self._length, chunk_range(self.layout.length, self.layout.k, index)[1] - self.offset))
+
+    def next_to_try(self) -> list[int]:
+        count = max(0, self.layout.k - len(self.sources))
+        chosen, self._untried = self._untried[:count], self._untried[count:]
+        return chosen
+
+    def solve(self) -> bool:
+        if len(self.sources) < self.layout.k:
+            return False
+        sources = dict(list(self.sources.items())[: self.layout.k])
+        targets = {piece.index: piece.target for piece in self.lost}
+        erasure.solve(sources, targets)
+        for piece in self.lost:
+            if piece.target is not targets[piece.index]:  # the same range was asked for twice
+                erasure.solve(sources, {piece.index: piece.target})
+        return True
+
+    def failure(self) -> StokerError:
+        layout = self.layout
+        causes = "; ".join(f"node {layout.nodes[index].hex()[:8]}: {error}" for index, error in self.errors.items())
+        unreachable = sum(not isinstance(error, Corrupt | NotFound) for error in self.errors.values())
+        kind = Unavailable if len(self.sources) + unreachable >= layout.k else Corrupt
+        return kind(f"block {layout.block.hex()} needs {layout.k} chunks but has {len(self.sources)} ({causes})")
+
+    def single_pages(self) -> list[Piece]:
+        """The lost pieces page by page, where that may succeed: damaged chunks need not overlap in their damage."""
+        damaged = any(isinstance(error, BadPage) for error in self.errors.values())
+        if not damaged or self._length <= PAGE_BYTES:
+            return []
+        return [
+            Piece(self.layout, piece.index, self.offset + at, piece.target[at : at + PAGE_BYTES])
+            for piece in self.lost
+            for at in range(0, len(piece.target), PAGE_BYTES)
+        ]

@@ -1,0 +1,105 @@
+"""One process's connection to one store's catalog: tokens, and calls that are repeated until answered."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from stoker.catalog.messages import GetChallenge, Grant, LogIn
+from stoker.client.endpoint import Config, open_endpoint
+from stoker.client.process import this_process
+from stoker.client.retry import Deadline
+from stoker.errors import InvalidInput, StaleToken, Unavailable
+from stoker.format.tokens import answer
+from stoker.transport.service import Call, Request
+
+R = TypeVar("R")
+
+_BRIEF_SECONDS = 2.0  # the patience of a call that is tried only once
+_EARLY_RETRY_SECONDS = 20.0
+
+
+class Token:
+    """A token that is replaced halfway through its life, so that a catalog's restart goes unnoticed."""
+
+    def __init__(self, fetch: Callable[[float | None], Grant], within_seconds: float | None = None) -> None:
+        self._fetch = fetch
+        self.refresh(within_seconds)
+
+    def refresh(self, within_seconds: float | None = None) -> None:
+        asked = time.monotonic()
+        self.grant = self._fetch(within_seconds)
+        self._refresh_at = asked + self.grant.seconds / 2
+
+    def get(self) -> bytes:
+        if (now := time.monotonic()) > self._refresh_at:
+            self._refresh_at = now + _EARLY_RETRY_SECONDS
+            with suppress(Unavailable):  # if it has expired meanwhile, whoever is shown it will say so
+                self.refresh(0)
+        return self.grant.token
+
+
+class CatalogLine:
+    """Carries requests to the catalog, with whatever token it is handed."""
+
+    def __init__(self, config: Config) -> None:
+        self.timeout_seconds = config.timeout_seconds
+        self.endpoint = open_endpoint(config)
+        self.counters = this_process().counters[b""]  # until the store has said which it is
+        self.closed = False
+
+    def call(
+        self,
+        request: Request[R],
+        token: Token | None = None,
+        within_seconds: float | None = None,
+        on_failure: Callable[[Call[Any]], None] | None = None,
+    ) -> R:
+        """Send a request, again and again for `within_seconds` while the catalog is unavailable.
+
+        Zero makes one brief try. `on_failure` sees each failed try before the next is sent.
+        """
+        deadline = Deadline(self.timeout_seconds if within_seconds is None else within_seconds)
+        patience = min(_BRIEF_SECONDS, self.timeout_seconds) if within_seconds == 0 else self.timeout_seconds / 2
+        refreshed = False
+        while not self.closed:
+            call = Call(self.endpoint.address, token.get() if token else b"", request)
+            self.counters.add("catalog_calls")
+            self.endpoint.transport.run((call,), patience)
+            if isinstance(call.error, StaleToken) and token and not refreshed:
+                token.refresh(within_seconds)
+                refreshed = True
+                continue
+            if not isinstance(call.error, Unavailable):
+                return call.result()
+            again = deadline.pause()
+            self.endpoint.fail_over()
+            if on_failure:
+                on_failure(call)
+            if not again:
+                raise Unavailable(f"the catalog is unavailable ({call.error}); check that the store is running")
+            self.counters.add("retries")
+        raise InvalidInput("the store has been closed; connect again")
+
+    def log_in(self, within_seconds: float | None) -> Grant:
+        key = self.endpoint.key
+        challenge = self.call(GetChallenge(), None, within_seconds)
+        return self.call(LogIn(key.access_key, challenge, answer(challenge, key.secret_key)), None, within_seconds)
+
+
+class Session:
+    """A line on which the key has been proven."""
+
+    def __init__(self, config: Config, within_seconds: float | None = None) -> None:
+        self.line = CatalogLine(config)
+        self.token = Token(self.line.log_in, within_seconds)
+        self.store = self.token.grant.store
+        self.counters = self.line.counters = this_process().counters[self.store]
+        self.timeout_seconds = config.timeout_seconds
+
+    def call(self, request: Request[R], within_seconds: float | None = None) -> R:
+        return self.line.call(request, self.token, within_seconds)
+
+    def close(self) -> None:
+        self.line.closed = True
+        self.line.endpoint.close()

@@ -1,0 +1,116 @@
+"""A store: its buckets, its keys and its health."""
+
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from typing import Literal, Self
+
+from stoker.catalog import messages
+from stoker.client.bucket import Bucket
+from stoker.client.connection import Channel, Connection
+from stoker.client.endpoint import Config
+from stoker.client.urls import Url
+from stoker.client.view import View
+from stoker.errors import Conflict, InvalidInput, NotFound
+from stoker.format.ids import new_id
+from stoker.format.layout import Code
+from stoker.format.limits import check_bucket_name
+from stoker.format.tokens import new_access_key
+
+_FIRST_CONTACT_SECONDS = 3.0  # a store that refuses from the start is more likely mistyped than restarting
+
+
+def connect(
+    location: str | os.PathLike[str] | None = None,
+    *,
+    access_key: str | None = None,
+    secret_key: str | None = None,
+    timeout_seconds: float = 30,
+) -> "Store":
+    """Open the store at `location`: a directory, which is made a store if it is new, or `tcp://host:port`.
+
+    The default is STOKER_STORE, and then a directory under the user's data home. A served store takes its key
+    from STOKER_ACCESS_KEY and STOKER_SECRET_KEY; a directory needs none. Each step of a call waits
+    `timeout_seconds` for a catalog or nodes that are away, and then raises.
+    """
+    connection = Connection(Config.resolve(location, access_key, secret_key, timeout_seconds))
+    connection.session(min(timeout_seconds, _FIRST_CONTACT_SECONDS))
+    return Store(connection)
+
+
+class Store:
+    """Made by `connect`. Safe to share between threads, to pickle (with its key) and to use after a fork."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.location = connection.config.location
+
+    def __repr__(self) -> str:
+        return f"<stoker.Store {self.location!r}>"
+
+    def create_bucket(self, name: str, exist_ok: bool = False, *, code: str | None = None) -> Bucket:
+        """`code` is an erasure code such as "10+4". The default follows the number of failure domains."""
+        check_bucket_name(name)
+        request = messages.CreateBucket(new_id(), name, None if code is None else Code.parse(code))
+        if exist_ok:
+            with suppress(NotFound):  # first, so that a key which cannot create buckets can still open one
+                return self.bucket(name)
+        with suppress(Conflict) if exist_ok else nullcontext():
+            self._connection.session().call(request)
+        return self.bucket(name)
+
+    def bucket(self, name: str) -> Bucket:
+        check_bucket_name(name)
+        self._connection.bucket(name, reopen=True)
+        return Bucket(Channel(self._connection, name))
+
+    def buckets(self) -> list[messages.BucketInfo]:
+        """The buckets that this key may read."""
+        return self._connection.session().call(messages.ListBuckets())
+
+    def delete_bucket(self, name: str, *, force: bool = False) -> None:
+        """Delete an empty bucket; with `force`, also one that has objects or snapshots."""
+        check_bucket_name(name)
+        session = self._connection.session()
+        session.call(messages.DeleteBucket(session.call(messages.OpenBucket(name)).bucket, bool(force)))
+
+    def create_key(
+        self, buckets: Mapping[str, Literal["read", "write"]] | None = None, *, admin: bool = False
+    ) -> messages.Key:
+        """A new key with these rights by bucket, or with every right. Its secret is not shown again."""
+        if not (isinstance(buckets or {}, Mapping) and all(r in ("read", "write") for r in (buckets or {}).values())):
+            raise InvalidInput(f"{buckets!r} is not a set of rights; map bucket names to 'read' or 'write'")
+        return self._connection.session().call(messages.CreateKey(new_access_key(), bool(admin), dict(buckets or {})))
+
+    def revoke_key(self, access_key: str) -> None:
+        """End a key: at once for commits, and within 15 minutes for reads."""
+        self._connection.session().call(messages.RevokeKey(access_key))
+
+    def status(self) -> messages.Status:
+        return self._connection.session().call(messages.GetStatus())
+
+    def stats(self) -> dict[str, int]:
+        """What this process has asked of this store so far, through all its handles."""
+        return self._connection.session().counters.totals()
+
+    def close(self) -> None:
+        """Let go of sockets and of a directory's lock. A handle that is used afterwards connects again."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def view_of(store: Store, url: Url) -> View:
+    bucket = store.bucket(url.bucket)
+    return bucket.at(url.snapshot) if url.snapshot else bucket
+
+
+def bucket_of(store: Store, url: Url) -> Bucket:
+    """The bucket of a URL that is to be written to."""
+    if url.snapshot:
+        raise InvalidInput(f"{url} is in a snapshot, which cannot change; leave out @{url.snapshot}")
+    return store.bucket(url.bucket)

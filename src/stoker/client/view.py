@@ -1,0 +1,211 @@
+"""Reading a bucket, as it is now or as it was at a snapshot or pin."""
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, Self, TypeVar, overload
+
+from msgspec import Struct
+
+from stoker.catalog.messages import MAX_BATCH_KEYS, Listing, ListObjects, Stat
+from stoker.client.access import Access
+from stoker.client.arguments import Buffer, check_range, clip_range, writable
+from stoker.client.files import ObjectReader
+from stoker.client.object_reader import Read, read_objects
+from stoker.client.pin import Pin
+from stoker.client.planner import Planner, VersionGone, no_such_object
+from stoker.client.retry import Deadline
+from stoker.errors import InvalidInput, NoSpace
+from stoker.format._kernel import new_bytes
+from stoker.format.limits import check_key, check_prefix
+from stoker.format.plan import ObjectInfo
+
+T = TypeVar("T")
+
+
+class Prefix(Struct, frozen=True):
+    """In a listing with a delimiter, stands for all the keys that start with `key`."""
+
+    key: str
+
+
+def list_pages(access: Access, request: ListObjects, page: Listing | None = None) -> Iterator[ObjectInfo | Prefix]:
+    """The entries of a listing. `page` is its first, if the caller has that already."""
+    while True:
+        page = page or access.call(request)
+        entries = page.entries
+        yield from [Prefix(e) if isinstance(e, str) else e for e in entries] if request.delimiter else entries  # type: ignore[misc]
+        if not page.more:
+            return
+        request.after = last if isinstance(last := entries[-1], str) else last.key
+        page = None
+
+
+class View:
+    """The reading half of a bucket. Safe to share between threads, to pickle and to use after a fork."""
+
+    def __init__(
+        self, name: str, access: Callable[[], Access], hold: bytes | None = None, pin: Pin | None = None
+    ) -> None:
+        self.name = name
+        self._access = access
+        self._hold = hold
+        self._pin = pin
+
+    def __repr__(self) -> str:
+        return f"<stoker.{type(self).__name__} {self.name!r}>"
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
+        """The object's bytes from `start` up to `stop`, which may lie past its end."""
+        return self.get_ranges([(key, start, stop)])[0]
+
+    def get_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
+        """Whole objects, in order, with one call to the catalog and one to each node."""
+        if isinstance(keys, str | bytes):
+            raise InvalidInput("get_many takes a list of keys; for one key, use get")
+        wanted = builtins.list(keys)
+        for key in wanted:
+            check_key(key)
+
+        def read(planner: Planner) -> builtins.list[bytes]:
+            plans = planner.plan(wanted)
+            fresh = [new_bytes(plan.size) for plan, _ in plans]
+            read_objects(planner, [Read(k, p, 0, f[1]) for k, p, f in zip(wanted, plans, fresh, strict=True)])
+            return [data for data, _ in fresh]
+
+        return self._read(read)
+
+    def get_ranges(self, ranges: Iterable[tuple[str, int, int | None]]) -> builtins.list[bytes]:
+        """Like `get` for each (key, start, stop), batched as in `get_many`."""
+        keys, bounds = [], []
+        for key, start, stop in ranges:
+            check_key(key)
+            keys.append(key)
+            bounds.append(check_range(start, stop))
+        stops = [stop for _, stop in bounds if stop is not None]
+
+        def read(planner: Planner) -> builtins.list[bytes]:
+            results, reads = [], []
+            plans = planner.plan(keys, max(stops) if stops and len(stops) == len(keys) else None)
+            for key, planned, (start, stop) in zip(keys, plans, bounds, strict=True):
+                data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
+                results.append(data)
+                reads.append(Read(key, planned, start, target))
+            read_objects(planner, reads)
+            return results
+
+        return self._read(read)
+
+    def get_into(self, key: str, buffer: Buffer, start: int = 0) -> int:
+        """Read from `start` until the buffer is full or the object ends, and return how many bytes that was."""
+        check_key(key)
+        target = writable(buffer)
+        start, _ = check_range(start, None)
+
+        def read(planner: Planner) -> int:
+            (planned,) = planner.plan([key], start + len(target))
+            count = clip_range(key, planned[0].size, start, start + len(target))
+            read_objects(planner, [Read(key, planned, start, target[:count])])
+            return count
+
+        return self._read(read)
+
+    def open(self, key: str, mode: Literal["rb"] = "rb") -> ObjectReader:
+        """A seekable file that stays with the version that it was opened on."""
+        if mode != "rb":
+            raise InvalidInput(f"a snapshot or pin cannot be opened with mode {mode!r}; use 'rb'")
+        check_key(key)
+        pin = None if self._hold else self._try_pin(key)
+        view = View(self.name, self._access, pin.hold.id) if pin else self
+        try:
+            (planned,) = view._planner().plan([key])
+        except BaseException:
+            if pin:
+                pin.release()
+            raise
+        return ObjectReader(view._planner, key, planned, pin)
+
+    def stat(self, key: str) -> ObjectInfo:
+        return self._stat_many([key])[0]
+
+    def exists(self, key: str) -> bool:
+        check_key(key)
+        return self._planner().access.call(Stat([key], self._hold)) != [None]
+
+    @overload
+    def list(self, prefix: str = "", *, after: str = "") -> Iterator[ObjectInfo]: ...
+    @overload
+    def list(self, prefix: str = "", *, delimiter: str, after: str = "") -> Iterator[ObjectInfo | Prefix]: ...
+    def list(self, prefix: str = "", *, delimiter: str = "", after: str = "") -> Iterator[ObjectInfo | Prefix]:
+        """The objects under `prefix` and past the key `after`: lazily, in key order, as of one moment.
+
+        With a `delimiter`, keys that have it after the prefix are rolled up into a `Prefix`.
+        """
+        check_prefix(prefix)
+        check_prefix(after, "key")
+        check_prefix(delimiter or "", "delimiter")
+        return self._list(ListObjects(prefix, delimiter or "", after, MAX_BATCH_KEYS, self._hold))
+
+    def pin(self, prefix: str = "") -> "View":
+        """What is under `prefix` now, kept as it is until the view is closed or has been dropped for an hour."""
+        check_prefix(prefix)
+        pin = Pin(self._access, prefix, self._hold)
+        return View(self.name, self._access, pin.hold.id, pin)
+
+    def close(self) -> None:
+        """Release the pin, if this view came from `pin`."""
+        if self._pin:
+            self._pin.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _planner(self) -> Planner:
+        if self._pin:
+            self._pin.use()
+        return Planner(self._access(), self._hold)
+
+    def _read(self, read: Callable[[Planner], T]) -> T:
+        planner = self._planner()
+        deadline = Deadline(planner.access.session.timeout_seconds)
+        while True:
+            try:
+                return read(planner)
+            except VersionGone:  # start over, whole, by name
+                if self._hold or not deadline.pause():
+                    raise
+
+    def _stat_many(self, keys: Sequence[str]) -> builtins.list[ObjectInfo]:
+        for key in keys:
+            check_key(key)
+        access = self._planner().access
+        infos = []
+        for at in range(0, len(keys), MAX_BATCH_KEYS):
+            batch = builtins.list(keys[at : at + MAX_BATCH_KEYS])
+            for key, info in zip(batch, access.call(Stat(batch, self._hold)), strict=True):
+                if info is None:
+                    raise no_such_object(access, key)
+                infos.append(info)
+        return infos
+
+    def _try_pin(self, prefix: str) -> Pin | None:
+        try:
+            return Pin(self._access, prefix, None)
+        except NoSpace:  # a full disk is just when people need to copy their data off it
+            return None
+
+    def _list(self, request: ListObjects) -> Iterator[ObjectInfo | Prefix]:
+        access = self._planner().access
+        first = access.call(request)
+        pin = self._try_pin(request.prefix) if first.more and not self._hold else None
+        if pin is None:
+            yield from list_pages(access, request, first)
+            return
+        request.hold = pin.hold.id
+        try:
+            yield from list_pages(access, request, first if first.sequence == pin.hold.sequence else None)
+            pin.release()
+        finally:
+            pin.release_later()  # an abandoned listing ends in a finalizer

@@ -1,0 +1,1 @@
+"""Starting a store's roles as processes, and keeping them running."""

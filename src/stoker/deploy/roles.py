@@ -1,0 +1,104 @@
+"""The process of one role. It reads its assignment from standard input, and ends when that is closed.
+
+So no secret appears in a command line, and no role outlives its supervisor, however that ends.
+"""
+
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from stoker.catalog.messages import Key
+from stoker.catalog.nodes import HEARTBEAT_SECONDS
+from stoker.client.directory import StoreDirectory, describe_node
+from stoker.client.endpoint import Config
+from stoker.client.session import Session
+from stoker.errors import InvalidInput, NoSpace, StokerError, Unavailable
+from stoker.node.service import Node
+from stoker.transport.server import Server
+from stoker.transport.wire import Failure
+
+
+class CatalogRole(msgspec.Struct, tag=True):
+    path: str
+    host: str
+    port: int
+
+
+class NodeRole(msgspec.Struct, tag=True):
+    path: str
+    host: str
+    port: int  # a preference: clients learn a node's address from the catalog
+    store: bytes
+    public_key: bytes
+    catalog: str
+    key: Key
+
+
+Role = CatalogRole | NodeRole
+
+
+def _report(outcome: str | Failure) -> None:
+    """Tell the supervisor the address that this role is ready on, or why it is not."""
+    os.write(sys.stdout.fileno(), msgspec.json.encode(outcome) + b"\n")
+
+
+def _run_catalog(role: CatalogRole) -> None:
+    server = Server(StoreDirectory(Path(role.path)).open_catalog(), role.host, role.port)
+    server.start()
+    _report(server.address)
+    threading.Event().wait()
+
+
+def _run_node(role: NodeRole) -> None:
+    node = Node(Path(role.path), role.store, role.public_key)
+    try:
+        server = Server(node, role.host, role.port)
+    except InvalidInput:
+        server = Server(node, role.host, 0)
+    server.start()
+    session, ready = None, False
+    while True:
+        beat = describe_node(node, server.address)
+        # Reads and writes go on while the catalog is away, or cannot write.
+        with suppress(Unavailable, NoSpace):
+            session = session or Session(Config(role.catalog, role.key, 2 * HEARTBEAT_SECONDS))
+            session.call(beat)
+        if not ready:
+            _report(server.address)
+            ready = True
+        time.sleep(HEARTBEAT_SECONDS)
+
+
+def _exit_with_supervisor() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os._exit(0)  # nothing needs closing: all that was acknowledged is on disk
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the supervisor acts on it
+    role = msgspec.json.decode(sys.stdin.buffer.readline(), type=Role)
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    logging.basicConfig(format=f"stoker: {role.path.replace('%', '%%')}: %(message)s")
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    gc.freeze()
+    gc.set_threshold(100_000)  # a batch is thousands of short-lived objects and no cycles
+    try:
+        _run_catalog(role) if isinstance(role, CatalogRole) else _run_node(role)
+    except StokerError as error:
+        _report(Failure.of(error))
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

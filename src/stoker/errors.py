@@ -1,0 +1,59 @@
+"""The one error tree. A message names the cause and, where there is one, the fix."""
+
+import errno
+
+
+class StokerError(Exception):
+    """The base of every error that Stoker raises."""
+
+
+class NotFound(StokerError):
+    """The bucket, object, snapshot or upload does not exist."""
+
+
+class Conflict(StokerError):
+    """A condition did not hold, or a name is taken. Nothing was changed."""
+
+
+class AccessDenied(StokerError):
+    """The key is wrong, or lacks the right."""
+
+
+class InvalidInput(StokerError):
+    """An argument, message or directory is not what it must be. Nothing was changed."""
+
+
+class Corrupt(StokerError):
+    """Stored bytes fail their checksums, beyond what the erasure code can rebuild."""
+
+
+class Unavailable(StokerError):
+    """Something needed did not answer in time. Nothing was changed, and a retry is safe."""
+
+
+class NoSpace(StokerError):
+    """A disk is full. Nothing was changed."""
+
+
+class OutcomeUnknown(StokerError):
+    """A commit was sent but never answered, so it may have landed. Read the keys to find out."""
+
+
+class StaleToken(AccessDenied):
+    """The token has expired or its bucket is gone. The client gets a new one and tries again."""
+
+
+def from_os_error(error: OSError, doing: str) -> StokerError:
+    """Convert the operating system's error. `doing` completes "cannot ...", as in "write /data/x"."""
+    text = f"cannot {doing}: {error.strerror or error}"
+    match error.errno:
+        case errno.ENOSPC | errno.EDQUOT:
+            return NoSpace(f"{text}; free some space on that disk")
+        case errno.EACCES | errno.EPERM | errno.EROFS:
+            return AccessDenied(f"{text}; check the permissions")
+        case errno.ENOENT:
+            return NotFound(f"{text}; check the path")
+        case errno.ENOTDIR | errno.EISDIR | errno.EEXIST | errno.ENAMETOOLONG | errno.ELOOP:
+            return InvalidInput(f"{text}; check the path")
+        case _:
+            return Unavailable(text)

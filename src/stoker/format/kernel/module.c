@@ -1,0 +1,174 @@
+/* stoker.format._kernel: the leaf loops. Policy stays in Python; _kernel.pyi documents each function. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "galois.h"
+
+#define HUGE_PAGE_BYTES ((uintptr_t)2 << 20)
+
+static const galois_path *galois_paths;
+
+/* ---- Erasure code ---- */
+
+typedef struct {
+    int count;
+    Py_buffer views[GALOIS_MAX_SHARDS];
+    uint8_t *bytes[GALOIS_MAX_SHARDS];
+} shards;
+
+static void release_shards(shards *held)
+{
+    while (held->count)
+        PyBuffer_Release(&held->views[--held->count]);
+}
+
+/* Takes hold of each buffer in `list`. All must be `*length` long; a negative one is set by the first. */
+static int hold_shards(shards *held, PyObject *list, int flags, Py_ssize_t *length)
+{
+    Py_ssize_t count = PyList_Size(list);
+    if (count < 1 || count > GALOIS_MAX_SHARDS) {
+        PyErr_Format(PyExc_ValueError, "expected 1 to %d buffers, got %zd", GALOIS_MAX_SHARDS, count);
+        return -1;
+    }
+    while (held->count < count) {
+        Py_buffer *view = &held->views[held->count];
+        PyObject *item = PyList_GetItem(list, held->count);
+        if (!item || PyObject_GetBuffer(item, view, flags) < 0)
+            return -1;
+        held->bytes[held->count++] = view->buf;
+        if (*length < 0)
+            *length = view->len;
+        if (view->len != *length) {
+            PyErr_SetString(PyExc_ValueError, "the buffers differ in length");
+            return -1;
+        }
+    }
+    return 0;
+}
+
+static PyObject *multiply(PyObject *module, PyObject *args)
+{
+    const char *matrix, *name;
+    Py_ssize_t cells, length = -1;
+    PyObject *source_list, *target_list, *result = NULL;
+    if (!PyArg_ParseTuple(args, "y#O!O!s", &matrix, &cells, &PyList_Type, &source_list, &PyList_Type,
+                          &target_list, &name))
+        return NULL;
+
+    const galois_path *path = galois_paths;
+    while (path->name && strcmp(path->name, name))
+        path++;
+    if (!path->name)
+        return PyErr_Format(PyExc_ValueError, "this CPU has no %s path", name);
+
+    shards sources, targets;
+    sources.count = targets.count = 0;
+    if (hold_shards(&sources, source_list, PyBUF_SIMPLE, &length) < 0 ||
+        hold_shards(&targets, target_list, PyBUF_WRITABLE, &length) < 0)
+        goto done;
+    if (cells != sources.count * targets.count) {
+        PyErr_SetString(PyExc_ValueError, "the matrix needs a row per target and a column per source");
+        goto done;
+    }
+    galois_product product = {(const uint8_t *)matrix, targets.count, sources.count,
+                              (const uint8_t *const *)sources.bytes, targets.bytes, (size_t)length};
+    Py_BEGIN_ALLOW_THREADS
+    galois_multiply(path, &product);
+    Py_END_ALLOW_THREADS
+    result = Py_NewRef(Py_None);
+done:
+    release_shards(&sources);
+    release_shards(&targets);
+    return result;
+}
+
+static PyObject *paths(PyObject *module, PyObject *unused)
+{
+    PyObject *names = PyList_New(0);
+    for (const galois_path *path = galois_paths; names && path->name; path++) {
+        PyObject *name = PyUnicode_FromString(path->name);
+        if (!name || PyList_Append(names, name) < 0)
+            Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+/* ---- Bytes that are filled in place ---- */
+
+/* Exports a bytes object as writable, and keeps it alive for as long as any view of it is. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *bytes;
+} filler;
+
+static PyTypeObject *filler_type;
+
+static int filler_export(PyObject *self, Py_buffer *view, int flags)
+{
+    PyObject *bytes = ((filler *)self)->bytes;
+    return PyBuffer_FillInfo(view, self, PyBytes_AsString(bytes), PyBytes_Size(bytes), 0, flags);
+}
+
+static void filler_free(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    Py_DECREF(((filler *)self)->bytes);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyType_Spec filler_spec = {
+    "stoker.format._kernel.Filler", sizeof(filler), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    (PyType_Slot[]){{Py_bf_getbuffer, filler_export}, {Py_tp_dealloc, filler_free}, {0, NULL}},
+};
+
+static PyObject *new_bytes(PyObject *module, PyObject *argument)
+{
+    Py_ssize_t size = PyLong_AsSsize_t(argument);
+    if (size < 0)
+        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "negative size");
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, size);
+    if (!bytes)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    /* Touching fresh memory 4 KiB at a time costs more than receiving the bytes that fill it. */
+    if ((uintptr_t)size >= 2 * HUGE_PAGE_BYTES) {
+        uintptr_t start = (uintptr_t)PyBytes_AsString(bytes), skip = -start % HUGE_PAGE_BYTES;
+        madvise((void *)(start + skip), (size - skip) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+    }
+#endif
+    filler *owner = PyObject_New(filler, filler_type);
+    if (!owner) {
+        Py_DECREF(bytes);
+        return NULL;
+    }
+    owner->bytes = bytes;
+    PyObject *view = PyMemoryView_FromObject((PyObject *)owner);
+    PyObject *pair = view ? PyTuple_Pack(2, bytes, view) : NULL;
+    Py_XDECREF(view);
+    Py_DECREF(owner);
+    return pair;
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "stoker.format._kernel",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){
+        {"multiply", multiply, METH_VARARGS, NULL},
+        {"paths", paths, METH_NOARGS, NULL},
+        {"new_bytes", new_bytes, METH_O, NULL},
+        {NULL},
+    },
+};
+
+PyMODINIT_FUNC PyInit__kernel(void)
+{
+    galois_paths = galois_init();
+    filler_type = (PyTypeObject *)PyType_FromSpec(&filler_spec);
+    return filler_type ? PyModule_Create(&definition) : NULL;
+}

@@ -1,0 +1,87 @@
+"""Short-lived signed tokens. The catalog signs them; everyone else holds only the public key."""
+
+import hmac
+import os
+from enum import StrEnum
+
+import msgspec
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from stoker.errors import AccessDenied, StaleToken
+
+VERSION = b"\1"
+
+_SIGNATURE_BYTES = 64
+_REMEMBERED_TOKENS = 4096
+
+
+class Right(StrEnum):
+    CHALLENGE = "challenge"  # nothing yet: the token is the challenge that a key answers
+    MEMBER = "member"  # holds a key of this store
+    ADMIN = "admin"
+    NODE = "node"
+    READ = "read"  # in the token's bucket
+    WRITE = "write"  # likewise; with a lease, also creates chunks
+
+    def grants(self, needed: "Right") -> bool:
+        return self is needed or (self, needed) in ((Right.ADMIN, Right.MEMBER), (Right.WRITE, Right.READ))
+
+
+class Claims(msgspec.Struct, array_like=True, frozen=True):
+    store: bytes
+    right: Right
+    expires: float
+    access_key: str = ""
+    bucket: bytes = b""
+    lease: bytes = b""
+
+
+class Signer:
+    def __init__(self, seed: bytes) -> None:
+        self._key = Ed25519PrivateKey.from_private_bytes(seed)
+        self.public_key = self._key.public_key().public_bytes_raw()
+
+    def sign(self, claims: Claims) -> bytes:
+        signed = VERSION + msgspec.msgpack.encode(claims)
+        return signed + self._key.sign(signed)
+
+
+class Verifier:
+    """Checks each token's signature once, and its expiry every time."""
+
+    def __init__(self, store: bytes, public_key: bytes) -> None:
+        self._store = store
+        self._key = Ed25519PublicKey.from_public_bytes(public_key)
+        self._verified: dict[bytes, Claims] = {}
+
+    def verify(self, token: bytes, now: float) -> Claims:
+        claims = self._verified.get(token) or self._verify_signature(token)
+        if now >= claims.expires:
+            raise StaleToken("the token has expired; if that persists, check the hosts' clocks")
+        return claims
+
+    def _verify_signature(self, token: bytes) -> Claims:
+        signed = token[:-_SIGNATURE_BYTES]
+        try:
+            self._key.verify(token[-_SIGNATURE_BYTES:], signed)
+        except InvalidSignature:
+            raise AccessDenied("the token was not issued by this store; connect again") from None
+        if not signed.startswith(VERSION):
+            raise AccessDenied("the token has a newer format; upgrade Stoker on this host")
+        claims = msgspec.msgpack.decode(signed[len(VERSION) :], type=Claims)
+        if claims.store != self._store:
+            raise AccessDenied("the token is for another store; connect again")
+        if len(self._verified) >= _REMEMBERED_TOKENS:
+            self._verified.clear()
+        self._verified[token] = claims
+        return claims
+
+
+def answer(challenge: bytes, secret_key: str) -> bytes:
+    """Proof of holding `secret_key` that does not reveal it."""
+    return hmac.digest(secret_key.encode(errors="replace"), b"stoker login 1" + challenge, "sha256")
+
+
+def new_access_key() -> str:
+    return "SK" + os.urandom(9).hex().upper()

@@ -1,0 +1,20 @@
+"""Counters of what this process has done."""
+
+import threading
+from collections.abc import Iterable
+
+
+class Counters:
+    """A fixed set of named totals that any thread may add to."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._totals = dict.fromkeys(names, 0)
+        self._lock = threading.Lock()
+
+    def add(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._totals[name] += amount
+
+    def totals(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._totals)

@@ -1,0 +1,120 @@
+"""The node service: who it is, and what a token lets a caller do with its chunks."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from stoker.errors import AccessDenied, Corrupt, InvalidInput, NotFound, Unavailable, from_os_error
+from stoker.format.checksum import page_table
+from stoker.format.chunk import HEADER_BYTES, ChunkHeader
+from stoker.format.ids import new_id
+from stoker.format.tokens import Claims, Right, Verifier
+from stoker.node.chunks import ChunkFiles
+from stoker.node.disk import Disk
+from stoker.node.messages import ReadChunks, WriteChunk
+from stoker.transport.service import FileRange
+
+FORMAT = 1
+
+
+class _Identity(msgspec.Struct):
+    format: int
+    store: str = ""
+    node: str = ""
+
+
+def _identify(path: Path, store: bytes, disk: Disk) -> bytes:
+    """The id of the node that lives in `path`. An empty directory is a new node."""
+    file = path / "node.json"
+    try:
+        if not file.exists():
+            if any(path.glob("chunks/*/*")):
+                raise InvalidInput(f"{path} holds chunks but no node.json; put it back, or empty the directory")
+            disk.make_directory(path)
+            disk.make_directory(path / "chunks")
+            disk.sync_directory(path.parent)
+            disk.replace(file, msgspec.json.encode(_Identity(FORMAT, store.hex(), new_id().hex())))
+        identity = msgspec.json.decode(file.read_bytes(), type=_Identity)
+        node = bytes.fromhex(identity.node)
+    except OSError as error:
+        raise from_os_error(error, f"open the node in {path}") from error
+    except (msgspec.DecodeError, ValueError) as error:
+        raise Corrupt(f"{file} is damaged ({error}); put it back, or empty the directory") from error
+    if identity.format != FORMAT:
+        raise InvalidInput(f"{path} has format {identity.format}, but this release reads {FORMAT}; upgrade Stoker")
+    if identity.store != store.hex():
+        raise InvalidInput(f"{path} is a node of another store; move it away")
+    return node
+
+
+class Node:
+    requests = msgspec.msgpack.Decoder(WriteChunk | ReadChunks)
+
+    def __init__(
+        self,
+        path: Path,
+        store: bytes,
+        public_key: bytes,
+        *,
+        sharing: int = 1,
+        disk: Disk | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.path = path
+        self._disk = disk or Disk()
+        self.id = _identify(path, store, self._disk)
+        self.files = ChunkFiles(path / "chunks", self._disk, sharing)
+        self._verifier = Verifier(store, public_key)
+        self._clock = clock
+
+    def space(self) -> tuple[int, int]:
+        """Free and total bytes. Raises if the directory has been emptied, which ends this node."""
+        try:
+            return self._disk.space(self.path / "node.json")
+        except OSError as error:
+            raise from_os_error(error, f"find the node in {self.path}") from error
+
+    def authenticate(self, token: bytes) -> Claims:
+        claims = self._verifier.verify(token, self._clock())
+        if not claims.right.grants(Right.READ):
+            raise AccessDenied("a node takes only a bucket's tokens")
+        return claims
+
+    def handle(
+        self, request: WriteChunk | ReadChunks, claims: Claims | None, payload: memoryview
+    ) -> tuple[dict[bytes, str] | None, Sequence[FileRange]]:
+        assert claims
+        if request.node != self.id:
+            raise Unavailable("another node has taken over its address")
+        if isinstance(request, ReadChunks):
+            return self._read(request, claims)
+        self._write(claims, payload)
+        return None, ()
+
+    def _read(self, request: ReadChunks, claims: Claims) -> tuple[dict[bytes, str], list[FileRange]]:
+        problems: dict[bytes, str] = {}
+        ranges: list[FileRange] = []
+        for chunk, offset, length in request.ranges:
+            try:
+                file, bucket = self.files.open(chunk)
+            except (NotFound, Corrupt) as error:
+                problems[chunk] = str(error)
+                ranges.append((None, 0, length))
+                continue
+            if bucket != claims.bucket:
+                raise AccessDenied("the chunk belongs to another bucket than the token")
+            ranges.append((file, offset, length))
+        return problems, ranges
+
+    def _write(self, claims: Claims, payload: memoryview) -> None:
+        header = ChunkHeader.decode(payload[:HEADER_BYTES])
+        if not (claims.right is Right.WRITE and claims.lease and header.chunk.startswith(claims.lease)):
+            raise AccessDenied("the chunk is not under the token's lease")
+        if (header.store, header.bucket) != (claims.store, claims.bucket):
+            raise AccessDenied("the chunk belongs to another bucket than the token")
+        data = payload[HEADER_BYTES:]
+        if len(data) != header.chunk_length or page_table(data) != header.own_table:
+            raise Corrupt("the chunk changed on its way to the node; do not change a buffer while it is written")
+        self.files.write(header.chunk, payload)

@@ -1,0 +1,46 @@
+"""Calls to services in this process, for an embedded store."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker.errors import StokerError, Unavailable
+from stoker.transport.buffers import BufferPool
+from stoker.transport.service import Call, Service, decode_request, read_range
+from stoker.transport.wire import encode_body
+
+
+class LocalTransport:
+    """Requests are encoded and decoded as on a socket, so both kinds of store accept and refuse the same ones."""
+
+    def __init__(self, services: Mapping[str, Service], buffers: BufferPool) -> None:
+        self._services = services
+        self._buffers = buffers
+
+    def run(self, calls: Sequence[Call[Any]], patience_seconds: float) -> None:
+        for call in calls:
+            try:
+                self._run(call)
+            except StokerError as error:
+                call.error = error
+
+    def _run(self, call: Call[Any]) -> None:
+        service = self._services.get(call.address)
+        if service is None:
+            raise Unavailable("it is not in the store's directory; check that its disk is mounted")
+        size = sum(map(len, call.send))
+        request = decode_request(service, encode_body(call.request, size))
+        claims = service.authenticate(call.token)
+        call.sent = True
+        if size:
+            with self._buffers.borrow(size) as payload:
+                at = 0
+                for part in call.send:
+                    payload[at : (at := at + len(part))] = part
+                call.reply, ranges = service.handle(request, claims, payload)
+        else:
+            call.reply, ranges = service.handle(request, claims, memoryview(b""))
+        for (file, offset, _), target in zip(ranges, call.receive, strict=True):
+            read_range(file, offset, target)
+
+    def close(self) -> None:
+        self._services = {}

@@ -1,0 +1,169 @@
+"""Serves a service on a socket, with a thread for each connection.
+
+Nothing a peer sends can end the server, and until its token has been checked a peer cannot make it hold
+more than a few kilobytes.
+"""
+
+import logging
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from stoker.errors import AccessDenied, InvalidInput, StokerError, from_os_error
+from stoker.transport.buffers import BufferPool
+from stoker.transport.service import FileRange, OpenFile, Service, decode_request, read_range
+from stoker.transport.wire import HEADER_BYTES, Failure, Header, encode_message, join_address
+
+_log = logging.getLogger(__name__)
+
+_MAX_CONNECTIONS = 8192
+_MAX_PAYLOADS = 16  # being received or handled at once; others wait in their sockets
+_SILENCE_SECONDS = 120  # a peer that neither sends nor receives for this long is dropped
+_ANONYMOUS_BYTES = 4096
+_SENDFILE_BYTES = 32 * 1024  # below this, gathering ranges into one send is cheaper
+_GATHER_BYTES = 256 * 1024
+
+
+def _receive_into(connection: socket.socket, target: memoryview) -> None:
+    while target:
+        count = connection.recv_into(target, 0, socket.MSG_WAITALL)
+        if not count:
+            raise ConnectionResetError
+        target = target[count:]
+
+
+def _receive(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    _receive_into(connection, memoryview(data))
+    return data
+
+
+def _discard(connection: socket.socket, size: int) -> None:
+    while size:
+        size -= len(_receive(connection, min(size, _ANONYMOUS_BYTES * 16)))
+
+
+def _send_file(connection: socket.socket, file: OpenFile, offset: int, length: int) -> int:
+    """Send what can be read of a range, and return how much that was."""
+    done = 0
+    with suppress(OSError):  # if the fault is the socket's, the next send meets it too
+        while done < length and (count := os.sendfile(connection.fileno(), file.fd, offset + done, length - done)):
+            done += count
+    return done
+
+
+class Server:
+    def __init__(self, service: Service, host: str, port: int) -> None:
+        self._service = service
+        self._buffers = BufferPool(idle_bytes=64 * 2**20)
+        self._connections = threading.Semaphore(_MAX_CONNECTIONS)
+        self._payloads = threading.Semaphore(_MAX_PAYLOADS)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self._listener = socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise InvalidInput(f"cannot listen on {host}:{port}: {reason}; choose another host or port") from error
+        self.address = join_address(host, self._listener.getsockname()[1])
+
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="stoker-accept", daemon=True).start()
+
+    def close(self) -> None:
+        """Stop taking connections."""
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while self._listener.fileno() >= 0:
+            self._connections.acquire()
+            try:
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, until a connection ends
+                self._connections.release()
+                time.sleep(0.05)
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            try:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, costs no poll
+                    connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _SILENCE_SECONDS, 0))
+                while True:
+                    self._answer(connection, Header.decode(_receive(connection, HEADER_BYTES)))
+            except StokerError as error:  # not a header, so there is no telling where the next message starts
+                connection.sendall(encode_message(Failure.of(error)))
+            finally:
+                self._connections.release()
+
+    def _answer(self, connection: socket.socket, header: Header) -> None:
+        try:
+            reply, ranges = self._handle(connection, header)
+            message = encode_message(reply, payload_bytes=sum([length for _, _, length in ranges]))
+        except StokerError as error:
+            message, ranges = encode_message(Failure.of(error)), ()
+        if ranges:
+            self._send_ranges(connection, message, ranges)
+        else:
+            connection.sendall(message)
+
+    def _handle(self, connection: socket.socket, header: Header) -> tuple[Any, Sequence[FileRange]]:
+        """Read the rest of the message, whether or not it is refused, and act on it."""
+        token = bytes(_receive(connection, header.token_bytes))
+        size = header.body_bytes + header.payload_bytes
+        try:
+            claims = self._service.authenticate(token)
+            if claims is None and size > _ANONYMOUS_BYTES:
+                raise AccessDenied("the request has no token; connect with a key")
+        except StokerError:
+            _discard(connection, size)
+            raise
+        body = _receive(connection, header.body_bytes)
+
+        def act(payload: memoryview) -> tuple[Any, Sequence[FileRange]]:
+            _receive_into(connection, payload)
+            header.verify(token, body)
+            try:
+                return self._service.handle(decode_request(self._service, body), claims, payload)
+            except StokerError:
+                raise
+            except OSError as error:
+                raise from_os_error(error, "handle the request") from error
+            except Exception as error:
+                _log.exception("a request failed unexpectedly")
+                raise StokerError(f"the server failed unexpectedly ({error!r}); see its log") from error
+
+        if not header.payload_bytes:
+            return act(memoryview(b""))
+        with self._payloads, self._buffers.borrow(header.payload_bytes) as payload:
+            return act(payload)
+
+    def _send_ranges(self, connection: socket.socket, message: bytes, ranges: Sequence[FileRange]) -> None:
+        buffer = self._buffers.take(max(_GATHER_BYTES, len(message)))
+        try:
+            used, capacity = len(message), len(buffer)
+            buffer[:used] = message
+            for file, offset, length in ranges:
+                done = 0
+                if length >= _SENDFILE_BYTES and file:
+                    if used:
+                        connection.sendall(buffer[:used], socket.MSG_MORE)
+                    used, done = 0, _send_file(connection, file, offset, length)
+                while done < length:
+                    if used == capacity:
+                        connection.sendall(buffer, socket.MSG_MORE)
+                        used = 0
+                    count = min(length - done, capacity - used)
+                    read_range(file, offset + done, buffer[used : used + count])
+                    used += count
+                    done += count
+            if used:
+                connection.sendall(buffer[:used])
+        finally:
+            self._buffers.give(buffer)
