@@ -11,7 +11,7 @@ from benchmarks.servers import peer_file
 from stoker.format import erasure
 from stoker.transport.buffers import BufferPool
 
-ROUNDS = 15
+ROUNDS = 101  # short ones, so that both sides of a ratio meet the same noise
 CASES = [(4, 2, 4 * 2**20), (4, 2, 64 * 2**10), (2, 1, 4 * 2**20), (10, 4, 4 * 2**20)]
 
 
@@ -26,7 +26,7 @@ def isal_encoder(k: int, m: int, chunks: list[memoryview]) -> Callable[[], None]
 
 
 def gigabytes_a_second(encode: Callable[[], None], size: int) -> float:
-    repeats = 2**29 // size
+    repeats = 2**27 // size
     started = time.perf_counter()
     for _ in range(repeats):
         encode()
@@ -47,7 +47,7 @@ def compare(k: int, m: int, chunk_bytes: int) -> list[str]:
     assert len(outputs) == 1, "the two disagree"
     rounds = [[gigabytes_a_second(encode, k * chunk_bytes) for encode in encoders] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    ratio = ours / theirs
+    ratio = statistics.median(first / second for first, second in rounds)
     work = f"{k}+{m}, {chunk_bytes // 1024:,} KiB chunks"
     return [work, number(ours), number(theirs), f"{ratio:.2f}x", verdict("0.9x", ratio >= 0.9)]
 

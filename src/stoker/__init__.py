@@ -1,10 +1,8 @@
 """Stoker: storage for AI training. Start with `connect`, or with `stoker.torch`."""
 
-from stoker.client.bucket import Bucket
-from stoker.client.store import Store, connect
-from stoker.client.transaction import Transaction
-from stoker.client.upload import Upload
-from stoker.client.view import Prefix, View
+import importlib
+from typing import TYPE_CHECKING
+
 from stoker.errors import (
     AccessDenied,
     Conflict,
@@ -16,7 +14,26 @@ from stoker.errors import (
     StokerError,
     Unavailable,
 )
-from stoker.format.plan import ObjectInfo
+
+if TYPE_CHECKING:
+    from stoker.client.bucket import Bucket
+    from stoker.client.store import Store, connect
+    from stoker.client.transaction import Transaction
+    from stoker.client.upload import Upload
+    from stoker.client.view import Prefix, View
+    from stoker.format.plan import ObjectInfo
+
+# Imported on first use, so that a program which only may use Stoker does not pay for it.
+_MODULES = {
+    "Bucket": "client.bucket",
+    "ObjectInfo": "format.plan",
+    "Prefix": "client.view",
+    "Store": "client.store",
+    "Transaction": "client.transaction",
+    "Upload": "client.upload",
+    "View": "client.view",
+    "connect": "client.store",
+}
 
 __all__ = [
     "AccessDenied",
@@ -37,3 +54,15 @@ __all__ = [
     "View",
     "connect",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"stoker.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

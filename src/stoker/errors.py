@@ -43,6 +43,10 @@ class StaleToken(AccessDenied):
     """The token has expired or its bucket is gone. The client gets a new one and tries again."""
 
 
+def missing_extra(error: ImportError, extra: str) -> ImportError:
+    return ImportError(f"{error.name} is not installed; in Stoker's checkout, run: pip install '.[{extra}]'")
+
+
 def from_os_error(error: OSError, doing: str) -> StokerError:
     """Convert the operating system's error. `doing` completes "cannot ...", as in "write /data/x"."""
     text = f"cannot {doing}: {error.strerror or error}"

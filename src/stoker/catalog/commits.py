@@ -66,9 +66,9 @@ def _add_blocks(context: Context, layouts: list[Layout]) -> None:
     for lease in {id[:STEM_BYTES] for layout in layouts for id in (layout.block, *layout.chunks)}:
         require_lease(context, lease)
     nodes = list({node for layout in layouts for node in layout.nodes})
-    if len(list(context.rows_in("SELECT 1 FROM nodes WHERE id IN ({})", nodes))) != len(nodes):
+    if len(context.rows_in("SELECT 1 FROM nodes WHERE id IN ({})", nodes)) != len(nodes):
         raise InvalidInput("a layout names a node that is not in this store")
-    if any(context.rows_in("SELECT 1 FROM blocks WHERE id IN ({})", [layout.block for layout in layouts])):
+    if context.rows_in("SELECT 1 FROM blocks WHERE id IN ({})", [layout.block for layout in layouts]):
         raise Conflict("a block has been committed before; name a range of its version instead")
     context.db.executemany(
         "INSERT INTO blocks VALUES (?, ?, ?, ?, FALSE)",

@@ -1,19 +1,24 @@
 """What every request's function is handed."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cache
 from typing import Any
+
+from msgspec import Struct
 
 from stoker.catalog.database import Connection
 from stoker.catalog.vault import Vault
 from stoker.errors import StaleToken
 from stoker.format.tokens import Claims
 
-_LIST_SIZES = (1, 8, 64, 256)
+_LIST_VALUES = 256
 
 
-@dataclass(slots=True)
-class Context:
+@cache
+def _with_list(sql: str, size: int) -> str:
+    return sql.format(",".join("?" * size))
+
+
+class Context(Struct):
     db: Connection  # inside the request's transaction
     claims: Claims
     now: float
@@ -30,14 +35,15 @@ class Context:
         """Returns how many rows were changed."""
         return self.db.execute(sql, parameters).rowcount
 
-    def rows_in(self, sql: str, values: Sequence[object], *parameters: object) -> Iterator[Any]:
+    def rows_in(self, sql: str, values: list[Any], *parameters: object) -> list[Any]:
         """The rows of a query whose last parameter is `IN ({})`, for any number of distinct `values`."""
-        for at in range(0, len(values), _LIST_SIZES[-1]):
-            some = values[at : at + _LIST_SIZES[-1]]
-            # Padded to one of a few sizes, because preparing a statement costs more than running it.
-            size = next(size for size in _LIST_SIZES if size >= len(some))
-            padding = (some[-1],) * (size - len(some))
-            yield from self.rows(sql.format("?," * (size - 1) + "?"), *parameters, *some, *padding)
+        rows: list[Any] = []
+        for at in range(0, len(values), _LIST_VALUES):
+            some = values[at : at + _LIST_VALUES]
+            # Padded to a power of two, because preparing a statement costs more than running it.
+            size = 1 << (len(some) - 1).bit_length()
+            rows += self.db.execute(_with_list(sql, size), [*parameters, *some, *some[-1:] * (size - len(some))])
+        return rows
 
     def sequence(self) -> int:
         """The latest sequence number of the token's bucket."""

@@ -7,6 +7,7 @@ but not the locks, so even a new connection in the child would be unsafe.
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,36 +28,22 @@ class _ForkGate:
 
     def __init__(self) -> None:
         self.databases: weakref.WeakSet[Database] = weakref.WeakSet()
-        self._reset()
+        self.entrance = threading.RLock()
+        self.running: list[None] = []  # an item for each transaction, added while holding the entrance
         os.register_at_fork(before=self._shut, after_in_parent=self._reopen, after_in_child=self._reset)
 
-    def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self._running = self._forking = 0
-
-    def __enter__(self) -> None:
-        with self._changed:
-            while self._forking:
-                self._changed.wait()
-            self._running += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._changed:
-            self._running -= 1
-            if self._forking:
-                self._changed.notify_all()
-
     def _shut(self) -> None:
-        with self._changed:
-            self._forking += 1
-            self._changed.wait_for(lambda: not self._running)
-            for database in list(self.databases):
-                database.close()
+        self.entrance.acquire()
+        while self.running:
+            time.sleep(0.001)
+        for database in list(self.databases):
+            database.close()
 
     def _reopen(self) -> None:
-        with self._changed:
-            self._forking -= 1
-            self._changed.notify_all()
+        self.entrance.release()
+
+    def _reset(self) -> None:
+        self.entrance = threading.RLock()
 
 
 _gate = _ForkGate()
@@ -68,7 +55,7 @@ class Database:
         self._mode = "rwc" if create else "rw"
         self._idle: list[Connection] = []
         self._writing = threading.Lock()  # SQLite's own wait for a lock sleeps, and is not fair
-        with _gate:
+        with _gate.entrance:
             _gate.databases.add(self)
         if self.read(self._format) != len(migrations):
             self.write(lambda db: self._migrate(db, migrations))
@@ -95,18 +82,21 @@ class Database:
         self.close()
 
     def _transact(self, begin: str, work: Callable[[Connection], T]) -> T:
-        with _gate:
+        with _gate.entrance:
+            _gate.running.append(None)
+        try:
+            db = self._take()
             try:
-                db = self._take()
-                try:
-                    db.execute(begin)
-                    result = work(db)
-                    db.execute("COMMIT")
-                    return result
-                finally:
-                    self._give(db)
-            except sqlite3.Error as error:
-                raise self._convert(error) from error
+                db.execute(begin)
+                result = work(db)
+                db.commit()
+                return result
+            finally:
+                self._give(db)
+        except sqlite3.Error as error:
+            raise self._convert(error) from error
+        finally:
+            _gate.running.pop()
 
     def _take(self) -> Connection:
         try:

@@ -16,13 +16,13 @@ _decode_layout = msgspec.msgpack.Decoder(Layout).decode
 
 def get_plans(context: Context, request: GetPlans) -> Plans:
     sequence, prefix = scope(context, request.hold)
-    keys = [key.encode() for key in request.keys]
+    keys = list(map(str.encode, request.keys))
     plans: dict[bytes, Plan] = {}
     blocks = set()
     for key, version, size, crc, block, extent in context.rows_in(
         """SELECT key, id, size, crc32c, block, extent FROM versions LEFT JOIN extents ON version = id AND position < ?
         WHERE space = ? AND died > ? AND born <= ? AND size IS NOT NULL AND key IN ({}) ORDER BY key, died, position""",
-        [key for key in set(keys) if key.startswith(prefix)],
+        [key for key in set(keys) if key.startswith(prefix)] if prefix else list(set(keys)),
         min(request.stop, PLAN_PAGE_BYTES),
         context.claims.bucket,
         sequence,
@@ -33,7 +33,7 @@ def get_plans(context: Context, request: GetPlans) -> Plans:
         else:
             plans[key] = Plan(version, size, crc, 0, [_decode_extent(extent)] if extent else [])
         blocks.add(block)
-    return Plans([plans.get(key) for key in keys], _layouts(context, blocks))
+    return Plans(list(map(plans.get, keys)), _layouts(context, blocks))
 
 
 def get_plan_page(context: Context, request: GetPlanPage) -> Plans:

@@ -109,7 +109,7 @@ class Catalog:
 
     def authenticate(self, token: bytes) -> Claims | None:
         claims = self._vault.verifier.verify(token, self._clock()) if token else None
-        return None if claims and claims.right is Right.CHALLENGE else claims
+        return claims if claims and claims.access_key else None  # anyone can get a challenge
 
     def handle(self, request: Any, claims: Claims | None, payload: memoryview) -> tuple[Any, tuple[()]]:
         function, needed, effect = _ROUTES[type(request)]

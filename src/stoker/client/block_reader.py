@@ -6,7 +6,6 @@ table of CRCs, which the layout vouches for. Without it the caller must check th
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 
 from stoker.client.access import Access
 from stoker.client.process import this_process
@@ -14,11 +13,12 @@ from stoker.client.rebuild import AVOIDED, BadPage, Piece, Rebuild, Span, split_
 from stoker.errors import Corrupt, StaleToken, StokerError
 from stoker.format.checksum import CRC_BYTES, PAGE_BYTES, crc32c, page_count, page_table
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader, header_length
-from stoker.format.layout import chunk_range
 from stoker.node.messages import ReadChunks
 from stoker.transport.service import Call
 
 _BATCH_BYTES = 16 * 2**20  # bounds a message, and the scratch memory for partial pages and rebuilding
+_SCRATCH_BYTES = 4 * 2**20
+_NO_BYTES = memoryview(b"")
 
 
 def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[bytes, StokerError]:
@@ -29,8 +29,7 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[b
     for at, (_, _, target) in enumerate(spans, 1):
         size += len(target) + overhead
         if size >= _BATCH_BYTES or at == len(spans):
-            with _Batch(access, verify) as batch:
-                failures |= batch.read(spans[first:at])
+            failures |= _Batch(access, verify).read(spans[first:at])
             first, size = at, 0
     return failures
 
@@ -39,24 +38,27 @@ def _table_slice(table: bytes, offset: int, length: int) -> bytes:
     return table[page_count(offset) * CRC_BYTES : page_count(offset + length) * CRC_BYTES]
 
 
-class _Batch(ExitStack):
+class _Batch:
     def __init__(self, access: Access, verify: bool) -> None:
-        super().__init__()
         self._access = access
         self._verify = verify
         self._tables: dict[bytes, bytes] = {}
-        self._spare = memoryview(b"")
+        self._borrowed: list[memoryview] = []
+        self._spare = _NO_BYTES
 
     def read(self, spans: Sequence[Span]) -> dict[bytes, StokerError]:
         edges: list[tuple[memoryview, memoryview]] = []
         failures = self._read(split_spans(list(self._whole_pages(spans, edges)) if self._verify else spans))
         for target, source in edges:
             target[:] = source
+        for buffer in self._borrowed:
+            this_process().buffers.give(buffer)
         return failures
 
     def _scratch(self, size: int) -> memoryview:
         if size > len(self._spare):
-            self._spare = self.enter_context(this_process().buffers.borrow(max(size, 4 * 2**20)))
+            self._spare = this_process().buffers.take(max(size, _SCRATCH_BYTES))
+            self._borrowed.append(self._spare)
         scratch, self._spare = self._spare[:size], self._spare[size:]
         return scratch
 
@@ -115,15 +117,15 @@ class _Batch(ExitStack):
                 if self._verify and not all(map(self._matches_block, rebuild.lost)):
                     failures[block] = Corrupt(f"the parity of block {block.hex()} does not match its data")
             elif pages := rebuild.single_pages():
-                with _Batch(self._access, verify=True) as batch:
-                    failures |= batch._read(pages)
+                failures |= _Batch(self._access, verify=True).read(pages)
             else:
                 failures[block] = rebuild.failure()
         return failures
 
     def _matches_block(self, piece: Piece) -> bool:
-        start = chunk_range(piece.layout.length, piece.layout.k, piece.index)[0] + piece.offset
-        return page_table(piece.target) == _table_slice(self._tables[piece.layout.block], start, len(piece.target))
+        return page_table(piece.target) == _table_slice(
+            self._tables[piece.layout.block], piece.start, len(piece.target)
+        )
 
     def _fetch(self, pieces: list[Piece]) -> bool:
         """Fill each piece or give it an error. Returns whether all were filled."""

@@ -30,10 +30,9 @@ class Read(Struct, gc=False):
 def read_objects(planner: Planner, reads: list[Read]) -> None:
     """Fill every target, given plans from `Planner.plan`. If this raises, what the targets hold means nothing."""
     access = planner.access
-    rest = [part for read in _read_small(access, reads) for part in _by_plan_page(planner, read)]
-    failed = _read_verified(access, rest) if rest else []
-    if not failed:
+    if not (rest := _read_small(access, reads)):
         return
+    failed = _read_verified(access, [part for read in rest for part in _by_plan_page(planner, read)])
     deadline = Deadline(access.session.timeout_seconds)
     while failed:
         access.session.counters.add("retries")

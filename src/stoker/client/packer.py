@@ -21,7 +21,7 @@ from stoker.format.plan import Source
 # and the final commit small however long the stream is.
 BLOCKS_PER_PART = 1024
 
-_BLOCKS_IN_FLIGHT = 4
+_BLOCKS_IN_FLIGHT = 8
 _FIRST_BUFFER_BYTES = 256 * 1024  # so that many open files with little in each take little memory
 _NO_BUFFER = memoryview(b"")
 

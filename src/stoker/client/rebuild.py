@@ -27,6 +27,11 @@ class Piece(Struct, gc=False):
     target: memoryview
     error: StokerError | None = None
 
+    @property
+    def start(self) -> int:
+        """Where a piece of a data chunk starts in its block."""
+        return chunk_range(self.layout.length, self.layout.k, self.index)[0] + self.offset
+
 
 def split_spans(spans: Sequence[Span]) -> list[Piece]:
     pieces = []
@@ -87,13 +92,13 @@ class Rebuild:
         kind = Unavailable if len(self.sources) + unreachable >= layout.k else Corrupt
         return kind(f"block {layout.block.hex()} needs {layout.k} chunks but has {len(self.sources)} ({causes})")
 
-    def single_pages(self) -> list[Piece]:
-        """The lost pieces page by page, where that may succeed: damaged chunks need not overlap in their damage."""
+    def single_pages(self) -> list[Span]:
+        """What was lost, page by page, where that may succeed: damaged chunks need not overlap in their damage."""
         damaged = any(isinstance(error, BadPage) for error in self.errors.values())
         if not damaged or self._length <= PAGE_BYTES:
             return []
         return [
-            Piece(self.layout, piece.index, self.offset + at, piece.target[at : at + PAGE_BYTES])
+            (self.layout, piece.start + at, piece.target[at : at + PAGE_BYTES])
             for piece in self.lost
             for at in range(0, len(piece.target), PAGE_BYTES)
         ]

@@ -56,7 +56,16 @@ class View:
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         """The object's bytes from `start` up to `stop`, which may lie past its end."""
-        return self.get_ranges([(key, start, stop)])[0]
+        check_key(key)
+        start, stop = check_range(start, stop)
+
+        def read(planner: Planner) -> bytes:
+            (planned,) = planner.plan([key], stop)
+            data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
+            read_objects(planner, [Read(key, planned, start, target)])
+            return data
+
+        return self._read(read)
 
     def get_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
         """Whole objects, in order, with one call to the catalog and one to each node."""
@@ -169,11 +178,12 @@ class View:
 
     def _read(self, read: Callable[[Planner], T]) -> T:
         planner = self._planner()
-        deadline = Deadline(planner.access.session.timeout_seconds)
+        deadline = None
         while True:
             try:
                 return read(planner)
             except VersionGone:  # start over, whole, by name
+                deadline = deadline or Deadline(planner.access.session.timeout_seconds)
                 if self._hold or not deadline.pause():
                     raise
 

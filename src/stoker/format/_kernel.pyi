@@ -2,7 +2,7 @@ def paths() -> list[str]:
     """The erasure code paths that this CPU can run, fastest first."""
 
 def multiply(matrix: bytes, sources: list[memoryview], targets: list[memoryview], path: str, /) -> None:
-    """Set targets = matrix x sources over GF(2^8), with the GIL released. All buffers have one length."""
+    """Set targets = matrix x sources over GF(2^8), with the GIL released. A short source is padded with zeros."""
 
 def new_bytes(size: int, /) -> tuple[bytes, memoryview]:
     """An uninitialised bytes object and a writable view of it. Fill all of it before anyone sees it."""

@@ -32,11 +32,12 @@ def _row(k: int, index: int) -> list[int]:
 
 
 @lru_cache(maxsize=1024)
-def _matrix(k: int, sources: tuple[int, ...], targets: tuple[int, ...]) -> list[list[int]]:
+def _matrix(sources: tuple[int, ...], targets: tuple[int, ...]) -> bytes:
     """The rows that make `targets` from `sources`.
 
     Column operations that turn the sources' rows into the identity turn the targets' rows into the answer.
     """
+    k = len(sources)
     columns = [list(column) for column in zip(*(_row(k, index) for index in sources + targets), strict=True)]
     for i in range(k):
         pivot = next(j for j in range(i, k) if columns[j][i])
@@ -46,7 +47,7 @@ def _matrix(k: int, sources: tuple[int, ...], targets: tuple[int, ...]) -> list[
         for j in range(k):
             if j != i and (factor := columns[j][i]):
                 columns[j] = [a ^ _times(factor, b) for a, b in zip(columns[j], columns[i], strict=True)]
-    return [list(row) for row in zip(*columns, strict=True)][k:]
+    return b"".join(map(bytes, zip(*columns, strict=True)))[k * k :]
 
 
 def solve(sources: Mapping[int, memoryview], targets: Mapping[int, memoryview], path: str = PATHS[0]) -> None:
@@ -55,18 +56,4 @@ def solve(sources: Mapping[int, memoryview], targets: Mapping[int, memoryview], 
     Encoding and rebuilding are both this. A view may end early, as a block's last data chunk does:
     the rest of a source counts as zeros.
     """
-    matrix = _matrix(len(sources), tuple(sources), tuple(targets))
-    inputs, outputs = list(sources.values()), list(targets.values())
-    start = 0
-    for stop in sorted({len(view) for view in inputs + outputs} - {0}):
-        columns = [c for c, view in enumerate(inputs) if len(view) >= stop]
-        rows = [r for r, view in enumerate(outputs) if len(view) >= stop]
-        if not rows:
-            break
-        _kernel.multiply(
-            bytes(matrix[r][c] for r in rows for c in columns),
-            [inputs[c][start:stop] for c in columns],
-            [outputs[r][start:stop] for r in rows],
-            path,
-        )
-        start = stop
+    _kernel.multiply(_matrix(tuple(sources), tuple(targets)), list(sources.values()), list(targets.values()), path)

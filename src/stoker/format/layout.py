@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from msgspec import Meta, Struct
 
 from stoker.errors import InvalidInput
-from stoker.format.checksum import PAGE_BYTES, page_count
+from stoker.format.checksum import PAGE_BYTES
 from stoker.format.ids import Id
 
 MAX_K, MAX_M = 32, 8
@@ -45,7 +45,7 @@ class Code(Struct, array_like=True, frozen=True):
 
 def stride_of(length: int, k: int) -> int:
     """The distance between the starts of a block's data chunks: a whole number of pages."""
-    return -(-page_count(length) // k) * PAGE_BYTES
+    return -(-length // (k * PAGE_BYTES)) * PAGE_BYTES
 
 
 def fitting_k(length: int, k: int) -> int:

@@ -25,7 +25,10 @@ class Right(StrEnum):
     WRITE = "write"  # likewise; with a lease, also creates chunks
 
     def grants(self, needed: "Right") -> bool:
-        return self is needed or (self, needed) in ((Right.ADMIN, Right.MEMBER), (Right.WRITE, Right.READ))
+        return self is needed or _INCLUDES.get(self) is needed
+
+
+_INCLUDES = {Right.ADMIN: Right.MEMBER, Right.WRITE: Right.READ}
 
 
 class Claims(msgspec.Struct, array_like=True, frozen=True):

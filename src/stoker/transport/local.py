@@ -5,8 +5,8 @@ from typing import Any
 
 from stoker.errors import StokerError, Unavailable
 from stoker.transport.buffers import BufferPool
-from stoker.transport.service import Call, Service, decode_request, read_range
-from stoker.transport.wire import encode_body
+from stoker.transport.service import NO_PAYLOAD, Call, Service, decode_request, read_range
+from stoker.transport.wire import HEADER_BYTES, encode_message
 
 
 class LocalTransport:
@@ -28,7 +28,7 @@ class LocalTransport:
         if service is None:
             raise Unavailable("it is not in the store's directory; check that its disk is mounted")
         size = sum(map(len, call.send))
-        request = decode_request(service, encode_body(call.request, size))
+        request = decode_request(service, encode_message(call.request, b"", size)[HEADER_BYTES:])
         claims = service.authenticate(call.token)
         call.sent = True
         if size:
@@ -38,7 +38,7 @@ class LocalTransport:
                     payload[at : (at := at + len(part))] = part
                 call.reply, ranges = service.handle(request, claims, payload)
         else:
-            call.reply, ranges = service.handle(request, claims, memoryview(b""))
+            call.reply, ranges = service.handle(request, claims, NO_PAYLOAD)
         for (file, offset, _), target in zip(ranges, call.receive, strict=True):
             read_range(file, offset, target)
 

@@ -5,6 +5,7 @@ more than a few kilobytes.
 """
 
 import logging
+import operator
 import os
 import socket
 import struct
@@ -14,10 +15,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from stoker.errors import AccessDenied, InvalidInput, StokerError, from_os_error
+from stoker.errors import AccessDenied, InvalidInput, StokerError
+from stoker.format.checksum import crc32c
+from stoker.format.tokens import Claims
 from stoker.transport.buffers import BufferPool
-from stoker.transport.service import FileRange, OpenFile, Service, decode_request, read_range
-from stoker.transport.wire import HEADER_BYTES, Failure, Header, encode_message, join_address
+from stoker.transport.service import NO_PAYLOAD, FileRange, OpenFile, Service, decode_request, read_range
+from stoker.transport.wire import HEADER_BYTES, Failure, Header, damaged, decode_header, encode_message, join_address
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +31,8 @@ _ANONYMOUS_BYTES = 4096
 _SENDFILE_BYTES = 32 * 1024  # below this, gathering ranges into one send is cheaper
 _GATHER_BYTES = 256 * 1024
 
+_length = operator.itemgetter(2)
+
 
 def _receive_into(connection: socket.socket, target: memoryview) -> None:
     while target:
@@ -37,9 +42,12 @@ def _receive_into(connection: socket.socket, target: memoryview) -> None:
         target = target[count:]
 
 
-def _receive(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    _receive_into(connection, memoryview(data))
+def _receive(connection: socket.socket, size: int) -> bytes:
+    data = connection.recv(size, socket.MSG_WAITALL) if size else b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        data += more
     return data
 
 
@@ -55,6 +63,28 @@ def _send_file(connection: socket.socket, file: OpenFile, offset: int, length: i
         while done < length and (count := os.sendfile(connection.fileno(), file.fd, offset + done, length - done)):
             done += count
     return done
+
+
+def _send_ranges(connection: socket.socket, message: bytes, ranges: Sequence[FileRange], buffer: memoryview) -> None:
+    """Large ranges go straight from the page cache to the socket. Small ones are gathered in `buffer` first."""
+    used, capacity = len(message), len(buffer)
+    buffer[:used] = message
+    for file, offset, length in ranges:
+        done = 0
+        if length >= _SENDFILE_BYTES and file:
+            if used:
+                connection.sendall(buffer[:used], socket.MSG_MORE)
+            used, done = 0, _send_file(connection, file, offset, length)
+        while done < length:
+            if used == capacity:
+                connection.sendall(buffer, socket.MSG_MORE)
+                used = 0
+            count = min(length - done, capacity - used)
+            read_range(file, offset + done, buffer[used : used + count])
+            used += count
+            done += count
+    if used:
+        connection.sendall(buffer[:used])
 
 
 class Server:
@@ -96,7 +126,7 @@ class Server:
                 for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, costs no poll
                     connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _SILENCE_SECONDS, 0))
                 while True:
-                    self._answer(connection, Header.decode(_receive(connection, HEADER_BYTES)))
+                    self._answer(connection, decode_header(_receive(connection, HEADER_BYTES)))
             except StokerError as error:  # not a header, so there is no telling where the next message starts
                 connection.sendall(encode_message(Failure.of(error)))
             finally:
@@ -104,66 +134,47 @@ class Server:
 
     def _answer(self, connection: socket.socket, header: Header) -> None:
         try:
-            reply, ranges = self._handle(connection, header)
-            message = encode_message(reply, payload_bytes=sum([length for _, _, length in ranges]))
+            reply, ranges = self._take_request(connection, header)
+            payload_bytes = sum(map(_length, ranges))
+            message = encode_message(reply, b"", payload_bytes)
         except StokerError as error:
-            message, ranges = encode_message(Failure.of(error)), ()
-        if ranges:
-            self._send_ranges(connection, message, ranges)
-        else:
+            message, payload_bytes = encode_message(Failure.of(error)), 0
+        if not payload_bytes:
             connection.sendall(message)
+        elif payload_bytes < _SENDFILE_BYTES:  # too little to be worth a borrowed buffer
+            _send_ranges(connection, message, ranges, memoryview(bytearray(len(message) + payload_bytes)))
+        else:
+            with self._buffers.borrow(max(_GATHER_BYTES, len(message))) as buffer:
+                _send_ranges(connection, message, ranges, buffer)
 
-    def _handle(self, connection: socket.socket, header: Header) -> tuple[Any, Sequence[FileRange]]:
+    def _take_request(self, connection: socket.socket, header: Header) -> tuple[Any, Sequence[FileRange]]:
         """Read the rest of the message, whether or not it is refused, and act on it."""
-        token = bytes(_receive(connection, header.token_bytes))
-        size = header.body_bytes + header.payload_bytes
+        unread = max(0, header.body_bytes - _ANONYMOUS_BYTES)
+        data = _receive(connection, header.token_bytes + header.body_bytes - unread)
         try:
-            claims = self._service.authenticate(token)
-            if claims is None and size > _ANONYMOUS_BYTES:
+            claims = self._service.authenticate(data[: header.token_bytes])
+            if claims is None and (unread or header.payload_bytes):
                 raise AccessDenied("the request has no token; connect with a key")
         except StokerError:
-            _discard(connection, size)
+            _discard(connection, unread + header.payload_bytes)
             raise
-        body = _receive(connection, header.body_bytes)
-
-        def act(payload: memoryview) -> tuple[Any, Sequence[FileRange]]:
-            _receive_into(connection, payload)
-            header.verify(token, body)
-            try:
-                return self._service.handle(decode_request(self._service, body), claims, payload)
-            except StokerError:
-                raise
-            except OSError as error:
-                raise from_os_error(error, "handle the request") from error
-            except Exception as error:
-                _log.exception("a request failed unexpectedly")
-                raise StokerError(f"the server failed unexpectedly ({error!r}); see its log") from error
-
+        if unread:
+            data += _receive(connection, unread)
         if not header.payload_bytes:
-            return act(memoryview(b""))
+            return self._handle(header, data, claims, NO_PAYLOAD)
         with self._payloads, self._buffers.borrow(header.payload_bytes) as payload:
-            return act(payload)
+            _receive_into(connection, payload)
+            return self._handle(header, data, claims, payload)
 
-    def _send_ranges(self, connection: socket.socket, message: bytes, ranges: Sequence[FileRange]) -> None:
-        buffer = self._buffers.take(max(_GATHER_BYTES, len(message)))
+    def _handle(
+        self, header: Header, data: bytes, claims: Claims | None, payload: memoryview
+    ) -> tuple[Any, Sequence[FileRange]]:
+        if crc32c(data) != header.crc:
+            raise damaged()
         try:
-            used, capacity = len(message), len(buffer)
-            buffer[:used] = message
-            for file, offset, length in ranges:
-                done = 0
-                if length >= _SENDFILE_BYTES and file:
-                    if used:
-                        connection.sendall(buffer[:used], socket.MSG_MORE)
-                    used, done = 0, _send_file(connection, file, offset, length)
-                while done < length:
-                    if used == capacity:
-                        connection.sendall(buffer, socket.MSG_MORE)
-                        used = 0
-                    count = min(length - done, capacity - used)
-                    read_range(file, offset + done, buffer[used : used + count])
-                    used += count
-                    done += count
-            if used:
-                connection.sendall(buffer[:used])
-        finally:
-            self._buffers.give(buffer)
+            return self._service.handle(decode_request(self._service, data[header.token_bytes :]), claims, payload)
+        except StokerError:
+            raise
+        except Exception as error:
+            _log.exception("a request failed unexpectedly")
+            raise StokerError(f"the server failed unexpectedly ({error!r}); see its log") from error

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args
 
@@ -12,6 +11,8 @@ from stoker.errors import InvalidInput, StokerError
 from stoker.format.tokens import Claims
 
 R = TypeVar("R")
+
+NO_PAYLOAD = memoryview(b"")
 
 
 class Request(msgspec.Struct, Generic[R], array_like=True, tag=True):
@@ -69,8 +70,7 @@ def decode_request(service: Service, body: bytes | bytearray) -> Any:
         ) from error
 
 
-@dataclass(slots=True, eq=False)
-class Call(Generic[R]):
+class Call(msgspec.Struct, Generic[R], eq=False):
     """One request, with the buffers that its payload comes from and that its reply's payload lands in."""
 
     address: str

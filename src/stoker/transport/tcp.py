@@ -16,13 +16,15 @@ from typing import Any
 import msgspec
 
 from stoker.errors import InvalidInput, StokerError, Unavailable
+from stoker.format.checksum import crc32c
 from stoker.transport.service import Call, reply_decoder
-from stoker.transport.wire import HEADER_BYTES, Failure, Header, encode_message, split_address
+from stoker.transport.wire import HEADER_BYTES, Failure, damaged, decode_header, encode_message, split_address
 
 _IDLE_CONNECTIONS = 16  # kept per address
 _BUFFERS_PER_SYSCALL = 512  # below IOV_MAX
 _PATIENCES_PER_CALL = 20  # a service that trickles cannot hold a call for ever
 
+_Buffer = Any  # bytes, a bytearray or a view of bytes
 # Each step yields the socket and event that it waits for.
 _Steps = Generator[tuple[int, int], None, None]
 
@@ -31,40 +33,39 @@ class Silent(Unavailable):
     """The service took the connection, or seemed to, and then said nothing."""
 
 
-def _advance(views: list[memoryview], first: int, count: int) -> int:
-    """Drop `count` bytes from `views[first:]`, and return the index of the first view with any left."""
-    while first < len(views) and count >= len(views[first]):
-        count -= len(views[first])
-        first += 1
-    if count:
-        views[first] = views[first][count:]
-    return first
+def _rest(views: Sequence[_Buffer], count: int) -> list[_Buffer]:
+    """What is left of `views` after their first `count` bytes."""
+    for at, view in enumerate(views):
+        if count < len(view):
+            return [memoryview(view)[count:], *views[at + 1 :]]
+        count -= len(view)
+    return []
 
 
-def _send(connection: socket.socket, views: list[memoryview]) -> _Steps:
-    first = 0
+def _send(connection: socket.socket, views: Sequence[_Buffer], size: int) -> _Steps:
     while True:
         try:
-            count = connection.sendmsg(views[first : first + _BUFFERS_PER_SYSCALL], (), socket.MSG_NOSIGNAL)
+            count = connection.sendmsg(views, (), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             count = 0
-        if (first := _advance(views, first, count)) == len(views):
+        if not (size := size - count):
             return
+        views = _rest(views, count)
         yield connection.fileno(), select.POLLOUT
 
 
-def _receive(connection: socket.socket, views: list[memoryview]) -> _Steps:
-    first = _advance(views, 0, 0)
-    while first < len(views):
+def _receive(connection: socket.socket, views: Sequence[_Buffer], size: int) -> _Steps:
+    while size:
         try:
-            count = connection.recvmsg_into(views[first : first + _BUFFERS_PER_SYSCALL])[0]
+            count = connection.recvmsg_into(views[:_BUFFERS_PER_SYSCALL])[0]
         except BlockingIOError:
             pass
         else:
             if not count:
                 raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
-            if (first := _advance(views, first, count)) == len(views):
+            if not (size := size - count):
                 return
+            views = _rest(views, count)
         yield connection.fileno(), select.POLLIN
 
 
@@ -97,30 +98,30 @@ def _take_open(idle: list[socket.socket]) -> socket.socket | None:
             connection = idle.pop()
         except IndexError:
             return None
-        try:
-            connection.recv(1)
-        except BlockingIOError:
+        poll = select.poll()
+        poll.register(connection, select.POLLIN)
+        if not poll.poll(0):
             return connection
-        except OSError:
-            pass
         connection.close()
 
 
-def _exchange(connection: socket.socket, call: Call[Any], message: bytes) -> _Steps:
+def _exchange(connection: socket.socket, call: Call[Any], message: bytes, payload_bytes: int) -> _Steps:
     call.sent = True
-    yield from _send(connection, [memoryview(message), *(memoryview(part) for part in call.send)])
+    yield from _send(connection, (message, *call.send), len(message) + payload_bytes)
     yield connection.fileno(), select.POLLIN
     head = bytearray(HEADER_BYTES)
-    yield from _receive(connection, [memoryview(head)])
+    yield from _receive(connection, (head,), HEADER_BYTES)
     try:
-        header = Header.decode(head)
+        header = decode_header(head)
     except InvalidInput as error:
         raise InvalidInput(f"{call.address}: {error}; check the address") from None
-    if header.payload_bytes != (0 if header.failed else sum(map(len, call.receive))):
+    targets = () if header.failed else call.receive
+    if header.payload_bytes != sum(map(len, targets)):
         raise Unavailable("the reply has the wrong length")
     body = bytearray(header.body_bytes)
-    yield from _receive(connection, [memoryview(body), *(() if header.failed else call.receive)])
-    header.verify(b"", body)
+    yield from _receive(connection, (body, *targets), header.body_bytes + header.payload_bytes)
+    if crc32c(body) != header.crc:
+        raise damaged()
     try:
         if header.failed:
             call.error = msgspec.msgpack.decode(body, type=Failure).error()
@@ -136,42 +137,44 @@ class TcpTransport:
 
     def run(self, calls: Sequence[Call[Any]], patience_seconds: float) -> None:
         poll = select.poll()
-        waiting: dict[int, tuple[Call[Any], _Steps, float]] = {}  # by socket: call, steps, when to give up
-        now = time.monotonic()
-        deadline = now + patience_seconds * _PATIENCES_PER_CALL
-
-        def resume(call: Call[Any], steps: _Steps) -> None:
-            if awaited := next(steps, None):
-                poll.register(*awaited)
-                waiting[awaited[0]] = call, steps, min(time.monotonic() + patience_seconds, deadline)
-
+        waiting: dict[int, tuple[float, int, Call[Any], _Steps]] = {}  # by socket, with when to give up first
+        deadline = time.monotonic() + patience_seconds * _PATIENCES_PER_CALL
+        ready = [(call, self._perform(call)) for call in calls]
         try:
-            for call in calls:
-                resume(call, self._perform(call))
-            while waiting:
-                soonest = min(entry[2] for entry in waiting.values())
-                events = poll.poll(max(0.0, soonest - time.monotonic()) * 1000)
-                now = time.monotonic()
-                for fd, _ in events:
-                    poll.unregister(fd)
-                    resume(*waiting.pop(fd)[:2])
-                if now >= soonest:  # only after reading what has arrived: a pause of ours is not their silence
-                    for fd in [fd for fd, entry in waiting.items() if entry[2] <= now]:
+            while True:
+                for call, steps in ready:
+                    if awaited := next(steps, None):
+                        fd, event = awaited
+                        poll.register(fd, event)
+                        waiting[fd] = min(time.monotonic() + patience_seconds, deadline), fd, call, steps
+                if not waiting:
+                    return
+                give_up, quietest, call, steps = min(waiting.values())
+                remaining = give_up - time.monotonic()
+                ready = []
+                # Even when late, look first: a pause of ours is not their silence.
+                for fd, _ in poll.poll(max(remaining, 0) * 1000):
+                    if give_up < deadline or remaining > 0:
                         poll.unregister(fd)
-                        call, steps, _ = waiting.pop(fd)
-                        steps.close()
-                        call.error = Silent(f"{call.address} did not answer for {patience_seconds:.3g} s")
-        finally:
-            for _, steps, _ in waiting.values():
+                        ready.append(waiting.pop(fd)[2:])
+                if remaining <= 0 and quietest in waiting:
+                    del waiting[quietest]
+                    poll.unregister(quietest)
+                    steps.close()
+                    call.error = Silent(f"{call.address} did not answer for {patience_seconds:.3g} s")
+        except BaseException:
+            for _, steps in [*ready, *(entry[2:] for entry in waiting.values())]:
                 steps.close()
+            raise
 
     def _perform(self, call: Call[Any]) -> _Steps:
         idle = self._idle[call.address]
         connection = None
         try:
-            message = encode_message(call.request, call.token, sum(map(len, call.send)))
+            payload_bytes = sum(map(len, call.send))
+            message = encode_message(call.request, call.token, payload_bytes)
             connection = _take_open(idle) or (yield from _connect(call.address))
-            yield from _exchange(connection, call, message)
+            yield from _exchange(connection, call, message, payload_bytes)
             if len(idle) < _IDLE_CONNECTIONS:
                 kept, connection = connection, None
                 idle.append(kept)

@@ -1,7 +1,7 @@
 """Messages on a socket: a fixed header, a token, a MessagePack body and a raw payload."""
 
 import struct
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import msgspec
 
@@ -16,27 +16,31 @@ _MAGIC = b"STKR"
 _HEADER = struct.Struct("<4sB?HIII")
 HEADER_BYTES = _HEADER.size
 
+_encode = msgspec.msgpack.Encoder().encode
 
-class Header(NamedTuple):
+
+class Header(msgspec.Struct, gc=False):
+    magic: bytes
+    version: int
     failed: bool  # the body is a Failure
     token_bytes: int
     body_bytes: int
     payload_bytes: int
     crc: int  # of the token and the body; a payload has checksums of its own
 
-    @classmethod
-    def decode(cls, data: bytes | bytearray) -> Self:
-        magic, version, failed, token_bytes, body_bytes, payload_bytes, crc = _HEADER.unpack(data)
-        if magic != _MAGIC:
-            raise InvalidInput(f"the other side does not speak Stoker's protocol (it sent {bytes(data)!r})")
-        if version != VERSION:
-            raise InvalidInput(f"wire formats {version} and {VERSION} do not match; upgrade the older side")
-        check_message_size(body_bytes + payload_bytes)
-        return cls(failed, token_bytes, body_bytes, payload_bytes, crc)
 
-    def verify(self, token: bytes, body: bytes | bytearray) -> None:
-        if crc32c(body, crc32c(token)) != self.crc:
-            raise Unavailable("a message was damaged on its way; check the network")
+def decode_header(data: bytes | bytearray) -> Header:
+    header = Header(*_HEADER.unpack(data))
+    if header.magic != _MAGIC:
+        raise InvalidInput(f"the other side does not speak Stoker's protocol (it sent {bytes(data)!r})")
+    if header.version != VERSION:
+        raise InvalidInput(f"wire formats {header.version} and {VERSION} do not match; upgrade the older side")
+    check_message_size(header.body_bytes + header.payload_bytes)
+    return header
+
+
+def damaged() -> Unavailable:
+    return Unavailable("a message was damaged on its way; check the network")
 
 
 class Failure(msgspec.Struct, array_like=True, frozen=True):
@@ -54,22 +58,16 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
         return (kind if isinstance(kind, type) and issubclass(kind, StokerError) else StokerError)(self.message)
 
 
-def encode_body(message: Any, payload_bytes: int = 0) -> bytes:
+def encode_message(message: Any, token: bytes = b"", payload_bytes: int = 0) -> bytes:
+    """All of a message but its payload."""
     try:
-        body = msgspec.msgpack.encode(message)
+        body = _encode(message)
     except (TypeError, OverflowError, UnicodeEncodeError) as error:
         raise InvalidInput(f"an argument cannot be sent: {error}") from error
     check_message_size(len(body) + payload_bytes)
-    return body
-
-
-def encode_message(message: Any, token: bytes = b"", payload_bytes: int = 0) -> bytes:
-    """All of a message but its payload."""
-    body = encode_body(message, payload_bytes)
-    sizes = len(token), len(body), payload_bytes
-    return (
-        _HEADER.pack(_MAGIC, VERSION, isinstance(message, Failure), *sizes, crc32c(body, crc32c(token))) + token + body
-    )
+    rest = token + body
+    failed = type(message) is Failure
+    return _HEADER.pack(_MAGIC, VERSION, failed, len(token), len(body), payload_bytes, crc32c(rest)) + rest
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -8,7 +8,15 @@
 
 #define GROUP_ROWS 4            /* rows summed in registers during one pass over the sources */
 #define TILE_BYTES (32 * 1024)  /* with more rows than that, later passes find the sources in cache */
+#define PREFETCH_BYTES 512
 #define INLINE static inline __attribute__((always_inline))
+
+struct galois_product {
+    int rows, columns;
+    uint8_t matrix[GALOIS_MAX_SHARDS][GROUP_ROWS];
+    const uint8_t *sources[GALOIS_MAX_SHARDS];
+    uint8_t *targets[GROUP_ROWS];
+};
 
 static uint8_t times[256][256];
 /* c * x = nibbles[c][0][x & 15] ^ nibbles[c][1][x >> 4], which a byte shuffle looks up 16 at a time. */
@@ -32,7 +40,7 @@ static size_t run_scalar(const galois_product *p, size_t start, size_t stop)
         for (size_t i = start; i < stop; i++)
             target[i] = 0;
         for (int c = 0; c < p->columns; c++) {
-            const uint8_t *table = times[p->matrix[r * p->columns + c]], *source = p->sources[c];
+            const uint8_t *table = times[p->matrix[c][r]], *source = p->sources[c];
             for (size_t i = start; i < stop; i++)
                 target[i] ^= table[source[i]];
         }
@@ -51,13 +59,14 @@ GFNI INLINE size_t rows_gfni(const galois_product *p, size_t i, size_t stop, con
     __m512i factors[GALOIS_MAX_SHARDS][GROUP_ROWS];
     for (int c = 0; c < columns; c++)
         for (int r = 0; r < rows; r++)
-            factors[c][r] = _mm512_set1_epi64((long long)affine[p->matrix[r * columns + c]]);
+            factors[c][r] = _mm512_set1_epi64((long long)affine[p->matrix[c][r]]);
 
     for (; i + 64 <= stop; i += 64) {
         __m512i sums[GROUP_ROWS];
         for (int r = 0; r < rows; r++)
             sums[r] = _mm512_setzero_si512();
         for (int c = 0; c < columns; c++) {
+            __builtin_prefetch(p->sources[c] + i + PREFETCH_BYTES);
             __m512i x = _mm512_loadu_si512(p->sources[c] + i);
             for (int r = 0; r < rows; r++)
                 sums[r] = _mm512_xor_si512(sums[r], _mm512_gf2p8affine_epi64_epi8(x, factors[c][r], 0));
@@ -77,21 +86,27 @@ AVX2 INLINE size_t rows_avx2(const galois_product *p, size_t i, size_t stop, con
         for (int r = 0; r < rows; r++)
             for (int half = 0; half < 2; half++)
                 tables[c][r][half] = _mm256_broadcastsi128_si256(
-                    _mm_loadu_si128((const __m128i *)nibbles[p->matrix[r * columns + c]][half]));
+                    _mm_loadu_si128((const __m128i *)nibbles[p->matrix[c][r]][half]));
 
-    for (; i + 32 <= stop; i += 32) {
-        __m256i sums[GROUP_ROWS];
+    /* A whole cache line at a time, as two vectors that share each table. */
+    for (; i + 64 <= stop; i += 64) {
+        __m256i sums[GROUP_ROWS][2];
         for (int r = 0; r < rows; r++)
-            sums[r] = _mm256_setzero_si256();
+            sums[r][0] = sums[r][1] = _mm256_setzero_si256();
         for (int c = 0; c < columns; c++) {
-            __m256i x = _mm256_loadu_si256((const __m256i *)(p->sources[c] + i));
-            __m256i low = _mm256_and_si256(x, mask), high = _mm256_and_si256(_mm256_srli_epi64(x, 4), mask);
-            for (int r = 0; r < rows; r++)
-                sums[r] = _mm256_xor_si256(sums[r], _mm256_xor_si256(_mm256_shuffle_epi8(tables[c][r][0], low),
-                                                                     _mm256_shuffle_epi8(tables[c][r][1], high)));
+            __builtin_prefetch(p->sources[c] + i + PREFETCH_BYTES);
+            for (int v = 0; v < 2; v++) {
+                __m256i x = _mm256_loadu_si256((const __m256i *)(p->sources[c] + i) + v);
+                __m256i low = _mm256_and_si256(x, mask), high = _mm256_and_si256(_mm256_srli_epi64(x, 4), mask);
+                for (int r = 0; r < rows; r++)
+                    sums[r][v] = _mm256_xor_si256(sums[r][v],
+                                                  _mm256_xor_si256(_mm256_shuffle_epi8(tables[c][r][0], low),
+                                                                   _mm256_shuffle_epi8(tables[c][r][1], high)));
+            }
         }
         for (int r = 0; r < rows; r++)
-            _mm256_storeu_si256((__m256i *)(p->targets[r] + i), sums[r]);
+            for (int v = 0; v < 2; v++)
+                _mm256_storeu_si256((__m256i *)(p->targets[r] + i) + v, sums[r][v]);
     }
     return i;
 }
@@ -108,7 +123,7 @@ INLINE size_t rows_neon(const galois_product *p, size_t i, size_t stop, const in
     for (int c = 0; c < columns; c++)
         for (int r = 0; r < rows; r++)
             for (int half = 0; half < 2; half++)
-                tables[c][r][half] = vld1q_u8(nibbles[p->matrix[r * columns + c]][half]);
+                tables[c][r][half] = vld1q_u8(nibbles[p->matrix[c][r]][half]);
 
     for (; i + 16 <= stop; i += 16) {
         uint8x16_t sums[GROUP_ROWS];
@@ -170,18 +185,36 @@ const galois_path *galois_init(void)
     return paths;
 }
 
-void galois_multiply(const galois_path *path, const galois_product *p)
+/* The first length in `shards` that lies between `start` and `stop`, or else `stop`. */
+static size_t next_end(const galois_shards *shards, size_t start, size_t stop)
 {
-    for (size_t start = 0; start < p->length; start += TILE_BYTES) {
-        size_t stop = p->length - start < TILE_BYTES ? p->length : start + TILE_BYTES;
-        for (int row = 0; row < p->rows; row += GROUP_ROWS) {
-            galois_product group = *p;
-            group.matrix += row * p->columns;
-            group.targets += row;
-            group.rows = p->rows - row < GROUP_ROWS ? p->rows - row : GROUP_ROWS;
-            size_t reached = path->run(&group, start, stop);
-            if (reached < stop)
-                run_scalar(&group, reached, stop);
+    for (int i = 0; i < shards->count; i++)
+        if (start < shards->lengths[i] && shards->lengths[i] < stop)
+            stop = shards->lengths[i];
+    return stop;
+}
+
+void galois_multiply(const galois_path *path, const uint8_t *matrix, const galois_shards *sources,
+                     const galois_shards *targets)
+{
+    size_t tile = targets->count > GROUP_ROWS ? TILE_BYTES : SIZE_MAX;
+    for (size_t start = 0, stop; (stop = next_end(targets, start, SIZE_MAX)) != SIZE_MAX; start = stop) {
+        stop = next_end(sources, start, stop - start > tile ? start + tile : stop);
+        for (int row = 0; row < targets->count;) {
+            galois_product p;
+            for (p.rows = 0; row < targets->count && p.rows < GROUP_ROWS; row++) {
+                if (targets->lengths[row] < stop)
+                    continue;
+                p.columns = 0;
+                for (int c = 0; c < sources->count; c++)
+                    if (sources->lengths[c] >= stop) {
+                        p.sources[p.columns] = sources->bytes[c];
+                        p.matrix[p.columns++][p.rows] = matrix[row * sources->count + c];
+                    }
+                p.targets[p.rows++] = targets->bytes[row];
+            }
+            if (p.rows)
+                run_scalar(&p, path->run(&p, start, stop), stop);
         }
     }
 }

@@ -7,15 +7,13 @@
 
 #define GALOIS_MAX_SHARDS 64
 
-/* targets[r][i] = the sum over c of matrix[r * columns + c] * sources[c][i], for i below length.
- * No alignment is needed. Targets must not overlap sources. */
 typedef struct {
-    const uint8_t *matrix;
-    int rows, columns;
-    const uint8_t *const *sources;
-    uint8_t *const *targets;
-    size_t length;
-} galois_product;
+    int count;
+    uint8_t *bytes[GALOIS_MAX_SHARDS];
+    size_t lengths[GALOIS_MAX_SHARDS];
+} galois_shards;
+
+typedef struct galois_product galois_product;
 
 typedef struct {
     const char *name;
@@ -26,6 +24,9 @@ typedef struct {
 /* Builds the tables, and returns the paths this CPU can run: fastest first, ended by a null name. */
 const galois_path *galois_init(void);
 
-void galois_multiply(const galois_path *path, const galois_product *product);
+/* targets[r][i] = the sum over c of matrix[r * sources->count + c] * sources[c][i], where a source that has
+ * ended counts as zeros. No alignment is needed. Targets must not overlap sources. */
+void galois_multiply(const galois_path *path, const uint8_t *matrix, const galois_shards *sources,
+                     const galois_shards *targets);
 
 #endif

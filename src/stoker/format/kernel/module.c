@@ -14,37 +14,29 @@ static const galois_path *galois_paths;
 /* ---- Erasure code ---- */
 
 typedef struct {
-    int count;
+    galois_shards shards;
     Py_buffer views[GALOIS_MAX_SHARDS];
-    uint8_t *bytes[GALOIS_MAX_SHARDS];
-} shards;
+} held_shards;
 
-static void release_shards(shards *held)
+static void release_shards(held_shards *held)
 {
-    while (held->count)
-        PyBuffer_Release(&held->views[--held->count]);
+    while (held->shards.count)
+        PyBuffer_Release(&held->views[--held->shards.count]);
 }
 
-/* Takes hold of each buffer in `list`. All must be `*length` long; a negative one is set by the first. */
-static int hold_shards(shards *held, PyObject *list, int flags, Py_ssize_t *length)
+static int hold_shards(held_shards *held, PyObject *list, int flags)
 {
     Py_ssize_t count = PyList_Size(list);
-    if (count < 1 || count > GALOIS_MAX_SHARDS) {
-        PyErr_Format(PyExc_ValueError, "expected 1 to %d buffers, got %zd", GALOIS_MAX_SHARDS, count);
+    if (count > GALOIS_MAX_SHARDS) {
+        PyErr_Format(PyExc_ValueError, "expected at most %d buffers, got %zd", GALOIS_MAX_SHARDS, count);
         return -1;
     }
-    while (held->count < count) {
-        Py_buffer *view = &held->views[held->count];
-        PyObject *item = PyList_GetItem(list, held->count);
-        if (!item || PyObject_GetBuffer(item, view, flags) < 0)
+    for (int i = 0; i < count; held->shards.count = ++i) {
+        PyObject *item = PyList_GetItem(list, i);
+        if (!item || PyObject_GetBuffer(item, &held->views[i], flags) < 0)
             return -1;
-        held->bytes[held->count++] = view->buf;
-        if (*length < 0)
-            *length = view->len;
-        if (view->len != *length) {
-            PyErr_SetString(PyExc_ValueError, "the buffers differ in length");
-            return -1;
-        }
+        held->shards.bytes[i] = held->views[i].buf;
+        held->shards.lengths[i] = (size_t)held->views[i].len;
     }
     return 0;
 }
@@ -52,7 +44,7 @@ static int hold_shards(shards *held, PyObject *list, int flags, Py_ssize_t *leng
 static PyObject *multiply(PyObject *module, PyObject *args)
 {
     const char *matrix, *name;
-    Py_ssize_t cells, length = -1;
+    Py_ssize_t cells;
     PyObject *source_list, *target_list, *result = NULL;
     if (!PyArg_ParseTuple(args, "y#O!O!s", &matrix, &cells, &PyList_Type, &source_list, &PyList_Type,
                           &target_list, &name))
@@ -64,19 +56,16 @@ static PyObject *multiply(PyObject *module, PyObject *args)
     if (!path->name)
         return PyErr_Format(PyExc_ValueError, "this CPU has no %s path", name);
 
-    shards sources, targets;
-    sources.count = targets.count = 0;
-    if (hold_shards(&sources, source_list, PyBUF_SIMPLE, &length) < 0 ||
-        hold_shards(&targets, target_list, PyBUF_WRITABLE, &length) < 0)
+    held_shards sources, targets;
+    sources.shards.count = targets.shards.count = 0;
+    if (hold_shards(&sources, source_list, PyBUF_SIMPLE) < 0 || hold_shards(&targets, target_list, PyBUF_WRITABLE) < 0)
         goto done;
-    if (cells != sources.count * targets.count) {
+    if (cells != sources.shards.count * targets.shards.count) {
         PyErr_SetString(PyExc_ValueError, "the matrix needs a row per target and a column per source");
         goto done;
     }
-    galois_product product = {(const uint8_t *)matrix, targets.count, sources.count,
-                              (const uint8_t *const *)sources.bytes, targets.bytes, (size_t)length};
     Py_BEGIN_ALLOW_THREADS
-    galois_multiply(path, &product);
+    galois_multiply(path, (const uint8_t *)matrix, &sources.shards, &targets.shards);
     Py_END_ALLOW_THREADS
     result = Py_NewRef(Py_None);
 done:

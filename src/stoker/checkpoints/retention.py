@@ -1,0 +1,52 @@
+"""Which of a run's checkpoints to keep."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from stoker.errors import InvalidInput
+
+
+class Record(msgspec.Struct, frozen=True):
+    """What a run needs to know about a checkpoint without opening it."""
+
+    format: int
+    step: int = 0
+    serial: int = 0  # the order of commits: after a rollback, the latest is not the highest step
+    metrics: dict[str, float] = {}
+
+
+@dataclass(frozen=True)
+class Retention:
+    """With no rule all are kept. Otherwise the latest is, and each that any rule names."""
+
+    last: int | None
+    every: int | None
+    best: str | tuple[str, str] | None
+
+    def __post_init__(self) -> None:
+        for name, count in (("keep_last", self.last), ("keep_every", self.every)):
+            if count is not None and not (isinstance(count, int) and count > 0):
+                raise InvalidInput(f"{name} must be a positive integer or None, not {count!r}")
+        match self.best:
+            case None | str() | (str(), "min" | "max"):
+                pass
+            case _:
+                raise InvalidInput(f"keep_best must be a metric's name or (name, 'min' or 'max'), not {self.best!r}")
+
+    def doomed(self, records: Sequence[Record]) -> list[Record]:
+        """`records` are in the order of their commits."""
+        if (self.last, self.every, self.best) == (None, None, None):
+            return []
+        kept = {record.step for record in records[-(self.last or 1) :]}
+        if self.every:
+            kept |= {record.step for record in records if record.step % self.every == 0}
+        if self.best:
+            name, goal = (self.best, "min") if isinstance(self.best, str) else self.best
+            scored = [record for record in records if not math.isnan(record.metrics.get(name, math.nan))]
+            if not scored:  # perhaps a misspelt name, which must not cost the best checkpoint
+                return []
+            kept.add((min if goal == "min" else max)(scored, key=lambda record: record.metrics[name]).step)
+        return [record for record in records if record.step not in kept]

@@ -1,0 +1,53 @@
+"""The objects that make up a dataset, in a few flat arrays that forked workers share."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+from typing import Protocol
+
+from stoker.format.plan import ObjectInfo
+
+_LITTER_NAMES = {"", ".ds_store", "thumbs.db", "desktop.ini"}  # the empty name is a folder's marker
+_LITTER_FOLDERS = {"__MACOSX", ".git", ".ipynb_checkpoints"}
+
+
+class Storage(Protocol):
+    """All that a dataset needs of the place where its data is. What it holds must not change."""
+
+    def get_many(self, keys: Iterable[str]) -> list[bytes]: ...
+    def get_ranges(self, ranges: Iterable[tuple[str, int, int | None]]) -> list[bytes]: ...
+
+
+def _is_litter(name: str) -> bool:
+    *folders, leaf = name.split("/")
+    return leaf.lower() in _LITTER_NAMES or leaf.startswith("._") or not _LITTER_FOLDERS.isdisjoint(folders)
+
+
+class Index:
+    def __init__(self, folder: str, infos: Iterable[ObjectInfo]) -> None:
+        """`infos` are in key order, and all under `folder`."""
+        self._folder = folder
+        self._names = bytearray()
+        self._ends = array("Q", [0])
+        self.sizes = array("Q")
+        self.litter = 0  # how many objects were left out
+        digest = hashlib.blake2b(digest_size=8)
+        for info in infos:
+            name = info.key.removeprefix(folder)
+            if _is_litter(name):
+                self.litter += 1
+                continue
+            self._names += name.encode()
+            self._ends.append(len(self._names))
+            self.sizes.append(info.size)
+            digest.update(f"{len(name)} {name} {info.size} {info.crc32c}\n".encode())
+        self.digest = digest.hexdigest()  # the same for a copy of the data in any other place
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def name(self, number: int) -> str:
+        return self._names[self._ends[number] : self._ends[number + 1]].decode()
+
+    def key(self, number: int) -> str:
+        return self._folder + self.name(number)
