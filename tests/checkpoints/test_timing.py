@@ -1,0 +1,50 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from stoker import InvalidInput
+from stoker.checkpoints.timing import Interval
+
+
+def test_due_by_steps_or_by_time():
+    assert [step for step in range(8) if Interval(3).due(step)] == [3, 6]
+    assert not Interval(None).due(100)
+    now = [0]
+    interval = Interval("1.5m", lambda: now[0])
+    now[0] = 89
+    assert not interval.due(1)
+    now[0] = 90
+    assert interval.due(1)
+    interval.restart()
+    assert not interval.due(2)
+
+
+@pytest.mark.parametrize("every", [0, -1, "10", "0s", "soon", 1.5])
+def test_bad_intervals(every):
+    with pytest.raises(InvalidInput, match="every"):
+        Interval(every)
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("requested(); term(); term(); assert requested()", 0),
+        ("signal.raise_signal(signal.SIGUSR1); assert requested() and chained", 0),
+        ("term(); term()", -signal.SIGTERM),
+        ("timing._UNHEEDED_SECONDS = 0.01; term(); time.sleep(200)", -signal.SIGTERM),
+        ("requested(); stop.forget(listener); term()", -signal.SIGTERM),
+        ("requested(); os.fork() or (term(), os._exit(0)); assert os.wait()[1] == signal.SIGTERM", 0),
+    ],
+)
+def test_a_signal_is_a_request_only_while_someone_listens(script, status):
+    setup = """
+import os, signal, time
+from stoker.checkpoints import timing
+stop, listener, chained = timing.stop_signals, timing.Interval(None), []
+signal.signal(signal.SIGUSR1, lambda *_: chained.append(1))
+stop.listen(listener)
+requested, term = lambda: stop.requested(listener), lambda: signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", setup + script]).returncode == status

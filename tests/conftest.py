@@ -1,0 +1,62 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import settings
+
+import stoker
+from tests.support.stores import Cluster, embedded
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+_names = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def no_real_store(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("STOKER_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data-home"))
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    """For tests that leave the processes alone."""
+    with Cluster(tmp_path_factory.mktemp("served") / "store") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path / "served") as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["embedded", "served"])
+def store(request, tmp_path):
+    served = request.param == "served"
+    with request.getfixturevalue("shared_cluster").connect() if served else embedded(tmp_path / "store") as store:
+        yield store
+
+
+@pytest.fixture
+def bucket(store):
+    return store.create_bucket(f"bucket-{next(_names)}")
+
+
+@pytest.fixture
+def local(tmp_path, monkeypatch):
+    """An embedded store that STOKER_STORE names."""
+    monkeypatch.setenv("STOKER_STORE", str(tmp_path / "local"))
+    with stoker.connect() as store:
+        yield store
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("system") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"a system test may not be skipped: {report.longrepr}"
+    return report

@@ -1,0 +1,48 @@
+"""A TCP proxy on loopback that can lose or cut replies."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from stoker.transport.wire import HEADER_BYTES, decode_header, split_address
+
+
+def read_message(connection):
+    head = connection.recv(HEADER_BYTES, socket.MSG_WAITALL)
+    if not head:
+        return b""
+    header = decode_header(head)
+    rest = header.token_bytes + header.body_bytes + header.payload_bytes
+    return head + connection.recv(rest, socket.MSG_WAITALL)
+
+
+class Proxy:
+    """`tamper(request, reply)` returns what to pass on. After anything but the reply, the connection is closed."""
+
+    def __init__(self, target, tamper):
+        self._target = split_address(target.removeprefix("tcp://"))
+        self._tamper = tamper
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._relay, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _relay(self, client):
+        with client, suppress(OSError), socket.create_connection(self._target) as server:
+            while request := read_message(client):
+                server.sendall(request)
+                reply = read_message(server)
+                client.sendall(passed := self._tamper(request, reply))
+                if passed != reply:
+                    return
