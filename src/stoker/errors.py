@@ -43,6 +43,10 @@ class StaleToken(AccessDenied):
     """The token has expired or its bucket is gone. The client gets a new one and tries again."""
 
 
+class MessageTooLarge(InvalidInput):
+    """A request or its reply is past the RPC message limit."""
+
+
 def missing_extra(error: ImportError, extra: str) -> ImportError:
     return ImportError(f"{error.name} is not installed; in Stoker's checkout, run: pip install '.[{extra}]'")
 
@@ -51,8 +55,8 @@ def from_os_error(error: OSError, doing: str) -> StokerError:
     """Convert the operating system's error. `doing` completes "cannot ...", as in "write /data/x"."""
     text = f"cannot {doing}: {error.strerror or error}"
     match error.errno:
-        case errno.ENOSPC | errno.EDQUOT:
-            return NoSpace(f"{text}; free some space on that disk")
+        case errno.ENOSPC | errno.EDQUOT | errno.EFBIG:
+            return NoSpace(f"{text}; free some space on that disk, or raise the limit")
         case errno.EACCES | errno.EPERM | errno.EROFS:
             return AccessDenied(f"{text}; check the permissions")
         case errno.ENOENT:

@@ -9,7 +9,7 @@ class Counters:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._totals = dict.fromkeys(names, 0)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may count too
 
     def add(self, name: str, amount: int = 1) -> None:
         with self._lock:

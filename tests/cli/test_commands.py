@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.stores import STOKER, MiB, noise
+from tests.support.stores import STOKER, MiB, chunks, flip, noise
 
 TREE = {"a.txt": b"1", "empty": b"", "sub/é ü.bin": b"22", "sub/deep/100%20.x": b"333", "sub/large": noise(17 * MiB)}
 
@@ -118,6 +118,22 @@ def test_moving(bucket, local):
     run("mv", "stoker://b/second/a.txt", "stoker://b/second/")
     run("mv", "-r", "stoker://b/second", "stoker://other")
     assert not objects(bucket) and objects(other) == TREE
+
+
+def test_sources_that_clash_are_refused_before_anything_moves(bucket):
+    make(".", tree := {"p/f": b"1", "q/f": b"2"})
+    bucket.put_many(tree)
+    for arguments in ("p/f q/f stoker://b/z/", "-r p q stoker://b/z", "stoker://b/p/f stoker://b/q/f stoker://b/q/"):
+        assert "would" in failure("mv", *arguments.split())
+    assert objects(bucket) == tree and files("p") == {"f": b"1"} and files("q") == {"f": b"2"}
+
+
+def test_a_damaged_object_does_not_stop_a_rescue(bucket, local):
+    for key in "amz":
+        bucket.put(key, key.encode())
+    flip(chunks(local.location)[1][0], 0)
+    assert "'m' is damaged" in failure("cp", "-r", "stoker://b", "out")
+    assert files("out") == {"a": b"a", "z": b"z"}
 
 
 def test_removing_and_dry_runs(bucket, local):

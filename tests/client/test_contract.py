@@ -83,7 +83,7 @@ class TestObjects:
         bucket.put("k", data)
         assert bucket.get("k") == memoryview(data).tobytes()
 
-    @pytest.mark.parametrize("data", ["text", 5, None, np.array([object()])])
+    @pytest.mark.parametrize("data", ["text", 5, None, np.array([object()]), np.zeros(1, [("a", "O")])])
     def test_what_is_no_buffer(self, bucket, data):
         with pytest.raises(InvalidInput):
             bucket.put("k", data)
@@ -132,6 +132,11 @@ class TestObjects:
         for call in (bucket.get, bucket.stat, bucket.delete, bucket.open, lambda key: bucket.put(key, b"")):
             with pytest.raises(InvalidInput, match=cause):
                 call(key)
+
+    def test_numpy_strings_are_strings(self, bucket):
+        (key,) = names = np.array(["k"])
+        bucket.put(key, b"data", if_absent=True, metadata={key: key})
+        assert bucket.get_many(names) == [b"data"] and bucket.stat(key).metadata == {"k": "k"}
 
     def test_metadata_has_a_limit(self, bucket):
         bucket.put("k", b"", metadata={"a": "b" * 8191})
@@ -265,10 +270,28 @@ class TestFiles:
             file.write(b"half")
             raise KeyboardInterrupt
         file.close()
+        with pytest.raises(ZeroDivisionError), io.TextIOWrapper(bucket.open("k", "wb"), encoding="utf-8") as text:
+            text.write("half")
+            text.write(str(1 / 0))
         bucket.open("k", "wb").write(b"dropped")
         io.TextIOWrapper(bucket.open("k", "wb"), encoding="utf-8").write("dropped with its wrapper")
         gc.collect()
         assert bucket.get("k") == b"old"
+
+    def test_a_handler_can_still_save_its_work(self, bucket):
+        earlier = bucket.open("earlier", "wb")
+        try:
+            raise RuntimeError
+        except RuntimeError:
+            earlier.commit()
+            with io.TextIOWrapper(bucket.open("later", "wb"), encoding="utf-8") as text:
+                text.write("saved")
+        assert contents(bucket) == {"earlier": b"", "later": b"saved"}
+
+    def test_threads_may_share_a_file(self, bucket):
+        with bucket.open("k", "wb") as file, ThreadPoolExecutor(3) as threads:
+            list(threads.map(file.write, [noise(100_000, n) for n in range(200)]))
+        assert crc32c(bucket.get("k")) == file.info.crc32c and file.info.size == 20_000_000
 
     def test_other_libraries_take_them_for_files(self, bucket):
         with bucket.open("k.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
@@ -348,6 +371,12 @@ class TestSharing:
         joined = data[15 * MiB : 17 * MiB] + b"small" + data[:9]
         assert contents(bucket) == {"c": data, "d": joined, "small": b"small"}
         assert bucket.stat("c").metadata == {"kept": "yes"} and bucket.stat("d").crc32c == crc32c(joined)
+
+    def test_an_object_cannot_be_in_endless_pieces(self, bucket):
+        bucket.put("byte", b"x")
+        bucket.compose("many", [("byte", 0, None)] * 1000)
+        with pytest.raises(InvalidInput, match="extent limit"):
+            bucket.compose("too many", [("many", 0, None)] * 1500)
 
     def test_onto_itself(self, bucket):
         bucket.put("k", b"safe")
@@ -431,6 +460,7 @@ class TestBucketsAndKeys:
             with pytest.raises(NotFound, match="no bucket"):
                 call()
         pickle.loads(pickle.dumps(store)).create_bucket(bucket.name)
+        assert not bucket.exists("k")
         bucket.put("new", b"life")
         assert contents(bucket) == {"new": b"life"}
 

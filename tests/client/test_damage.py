@@ -2,6 +2,8 @@
 
 import itertools
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -106,3 +108,12 @@ def test_packed_small_objects_take_little_more_than_their_parity(tmp_path):
         sizes = store.status().bytes
     assert sizes.logical == 5000 * 4096
     assert sizes.stored == sum(file.stat().st_size for file, _ in chunks(tmp_path)) <= 1.55 * sizes.logical
+
+
+def test_an_extent_that_points_at_a_neighbour_is_not_believed(tmp_path):
+    with embedded(tmp_path) as store:
+        store.create_bucket("b").put_many({"a": b"AAAA", "b": b"BBBB"})
+    with closing(sqlite3.connect(tmp_path / "catalog.db")) as db, db:
+        db.execute("UPDATE extents SET extent = (SELECT max(extent) FROM extents)")
+    with pytest.raises(Corrupt, match="'a' does not match"):
+        stoker.connect(tmp_path).bucket("b").get("a")

@@ -46,6 +46,16 @@ def test_a_creation_that_was_cut_short_is_done_again(tmp_path):
     assert stoker.connect(tmp_path).buckets() == []
 
 
+def test_empty_disks_may_be_mounted_before_the_store_is_made(tmp_path):
+    (tmp_path / "nodes/1/lost+found").mkdir(parents=True)
+    assert stoker.connect(tmp_path).status().code == "1+1"
+
+
+def test_a_process_stuck_while_opening_does_not_hang_the_others(path):
+    with StoreDirectory(path).changing(), pytest.raises(stoker.Unavailable, match="stuck"):
+        stoker.connect(path, timeout_seconds=0.1)
+
+
 def newer_catalog(path):
     with closing(sqlite3.connect(path / "catalog.db")) as db:
         db.execute("PRAGMA user_version = 99")
@@ -81,9 +91,9 @@ def test_a_network_file_system_is_refused_by_name(tmp_path):
         f"3 2 8:2 / {tmp_path}/my\\040home/scratch rw - xfs /dev/sdb rw\n"
     )
     with pytest.raises(InvalidInput, match="nfs4"):
-        StoreDirectory(tmp_path / "my home" / "store", mounts)
+        StoreDirectory(tmp_path / "my home" / "store", mountinfo=mounts)
     assert not (tmp_path / "my home").exists()
-    StoreDirectory(tmp_path / "my home" / "scratch" / "store", mounts)
+    StoreDirectory(tmp_path / "my home" / "scratch" / "store", mountinfo=mounts)
 
 
 @pytest.mark.parametrize(

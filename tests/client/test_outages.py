@@ -29,7 +29,7 @@ def test_writes_narrow_k_keep_m_and_then_refuse(cluster):
     cluster.take_down(2, 3)
 
     hasty = cluster.connect(timeout_seconds=3).bucket("b")
-    with pytest.raises(Unavailable, match="needs 3 nodes"):
+    with pytest.raises(Unavailable, match="2 of the 3 needed"):
         hasty.put("refused", DATA)
     with pytest.raises(Unavailable, match="cannot read 'six'"):
         hasty.get("six")

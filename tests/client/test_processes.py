@@ -93,3 +93,25 @@ file.write(bytes(5 * 2**20))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
     assert [info.key for info in local.bucket("b").list()] == ["last words"]
+
+
+def test_a_listing_goes_on_in_forked_children(bucket):
+    bucket.put_many((str(n), b"") for n in range(9000))
+    listing = bucket.pin().list()
+    next(listing)
+    context = multiprocessing.get_context("fork")
+    children = [context.Process(target=lambda: sys.exit(len(list(listing)) != 8999)) for _ in range(3)]
+    for child in children:
+        child.start()
+    assert [child.join() or child.exitcode for child in children] == [0, 0, 0]
+
+
+def test_a_batch_may_touch_more_chunks_than_a_process_may_open(local):
+    script = """
+import resource, stoker
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
+bucket = stoker.connect().create_bucket("b")
+keys = [bucket.put(str(n), b"x").key for n in range(600)]
+assert bucket.get_many(keys) == [b"x"] * 600
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

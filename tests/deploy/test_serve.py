@@ -65,6 +65,13 @@ def test_a_node_that_exits_is_restarted(cluster):
     assert store.status().nodes[2].id == before.id
 
 
+def test_a_disk_that_is_not_mounted_leaves_one_node_down(tmp_path):
+    (tmp_path / "store/nodes").mkdir(parents=True)
+    (tmp_path / "store/nodes/2").symlink_to(tmp_path / "not mounted")
+    with Cluster(tmp_path / "store", nodes=3) as cluster:
+        assert [node.state for node in cluster.connect().status().nodes] == ["up", "up"]
+
+
 def test_a_port_that_is_taken(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         assert "cannot listen" in refusal(tmp_path, f"--port={listener.getsockname()[1]}")

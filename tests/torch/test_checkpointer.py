@@ -1,5 +1,6 @@
 import pickle
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -114,6 +115,52 @@ def test_a_mismatch_is_listed_before_anything_changes():
 def test_what_cannot_be_saved_is_named(value):
     with pytest.raises(InvalidInput, match=r"state\['config'\]\[0\]"):
         Checkpointer(URL).save(1, {"config": [value]})
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ({"w": [tied := torch.ones(2), tied]}, "tied"),
+        ({"w": [torch.ones(2), torch.ones(2, device="meta")]}, "no dense memory"),
+        ({"w": [torch.ones(2), torch.ones(1).expand(2)]}, "expanded"),
+        ({"optimizer": torch.optim.SGD([torch.ones(1)])}, "is SGD, saved as Adam"),
+    ],
+)
+def test_what_would_load_as_something_else_is_refused(state, cause):
+    checkpointer = Checkpointer(URL)
+    checkpointer.save(1, {"w": [torch.zeros(2), torch.ones(2)], "optimizer": torch.optim.Adam([torch.ones(1)])})
+    with pytest.raises(InvalidInput, match=cause):
+        checkpointer.restore(state, only=list(state))
+
+
+def test_generators_and_arrays_are_restored_in_place():
+    array, generators = (
+        np.ones(2),
+        [torch.Generator(), np.random.default_rng(), np.random.RandomState(), random.Random()],
+    )
+
+    def draws():
+        return [torch.rand((), generator=generators[0]).item(), *(generator.random() for generator in generators[1:])]
+
+    checkpointer = Checkpointer(URL)
+    checkpointer.save(1, state := {"generators": generators, "array": array})
+    array[:], expected = 0, draws()
+    checkpointer.restore(state)
+    assert draws() == expected and array.tolist() == [1, 1]
+
+
+def test_an_interrupted_wait_is_not_a_finished_one(monkeypatch):
+    checkpointer, release = Checkpointer(URL), threading.Event()
+    commit = checkpointer._run.commit
+    monkeypatch.setattr(checkpointer._run, "commit", lambda *arguments: release.wait() and commit(*arguments))
+    save = checkpointer.save(1, {"w": torch.ones(1)})
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        save.wait()
+    threading.Timer(0.1, release.set).start()
+    checkpointer.save(2, {"w": torch.zeros(1)})
+    assert release.is_set() and checkpointer.load(1)["w"].item() == 1
 
 
 def test_retention():

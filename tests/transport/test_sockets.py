@@ -1,6 +1,7 @@
 import socket
 import struct
 import threading
+from contextlib import ExitStack
 
 import msgspec
 import pytest
@@ -26,7 +27,7 @@ class EchoService:
         self.release = threading.Event()
 
     def authenticate(self, token):
-        return Claims(b"", Right.READ, 0) if token else None
+        return Claims(b"", Right.WRITE, 0, lease=b"lease") if token else None
 
     def handle(self, request, claims, payload):
         if request.text == "refuse":
@@ -100,6 +101,16 @@ def test_garbage_is_answered_by_name(server, data, cause):
 def test_a_message_past_the_limit_is_not_sent(server):
     with pytest.raises(InvalidInput, match="RPC message limit"):
         call(server.address, "x", send=[bytes(2**26)])
+
+
+def test_senders_that_stall_give_up_their_turns(server, monkeypatch):
+    monkeypatch.setattr("stoker.transport.server._STALLED_SECONDS", 1)
+    with ExitStack() as stack:
+        for _ in range(16):
+            connection = stack.enter_context(socket.create_connection(split_address(server.address)))
+            connection.sendall(encode_message(Echo("stalled"), b"token", 2**20))
+        assert call(server.address, "", send=[bytes(2**20)]) == bytes(2**20)
+        assert connection.recv(1) == b""
 
 
 def test_a_silent_service_does_not_hold_up_the_others(server):

@@ -22,7 +22,7 @@ from stoker.format.chunk import HEADER_BYTES
 from stoker.format.extents import BlockExtent, Extent, FrameExtent, cut_extents
 from stoker.format.ids import STEM_BYTES, derive
 from stoker.format.layout import Layout, chunk_range
-from stoker.format.plan import Source
+from stoker.format.plan import PLAN_PAGE_BYTES, Source
 from stoker.transport.wire import Failure
 
 RECEIPT_SECONDS = 3600
@@ -159,8 +159,15 @@ class _Change:
             if change.marker:
                 self._versions.append((self._space, key, self.sequence, version, None, now, 0, None))
             return
-        size = 0
+        size = page = in_page = 0
         for extent in self._resolve(change):
+            in_page = in_page + 1 if size // PLAN_PAGE_BYTES == page else 1
+            page = size // PLAN_PAGE_BYTES
+            if in_page > limits.MAX_PAGE_EXTENTS or len(self._extents) == limits.MAX_COMMIT_EXTENTS:
+                raise InvalidInput(
+                    f"{change.key!r} is in too many pieces, past the extent limit of {limits.MAX_PAGE_EXTENTS:,} in "
+                    f"a GiB or {limits.MAX_COMMIT_EXTENTS:,} in a commit; write its bytes anew"
+                )
             self._extents.append((version, size, getattr(extent, "block", None), _encode(extent)))
             size += extent.length
         limits.check_object_size(change.key, size)

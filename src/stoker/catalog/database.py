@@ -29,12 +29,12 @@ class _ForkGate:
     def __init__(self) -> None:
         self.databases: weakref.WeakSet[Database] = weakref.WeakSet()
         self.entrance = threading.RLock()
-        self.running: list[None] = []  # an item for each transaction, added while holding the entrance
+        self.running: set[int] = set()  # the threads in a transaction, each added while holding the entrance
         os.register_at_fork(before=self._shut, after_in_parent=self._reopen, after_in_child=self._reset)
 
     def _shut(self) -> None:
         self.entrance.acquire()
-        while self.running:
+        while self.running - {threading.get_ident()}:
             time.sleep(0.001)
         for database in list(self.databases):
             database.close()
@@ -54,7 +54,7 @@ class Database:
         self._path = path
         self._mode = "rwc" if create else "rw"
         self._idle: list[Connection] = []
-        self._writing = threading.Lock()  # SQLite's own wait for a lock sleeps, and is not fair
+        self._writing = threading.RLock()  # SQLite's own wait for a lock sleeps, and is not fair
         with _gate.entrance:
             _gate.databases.add(self)
         if self.read(self._format) != len(migrations):
@@ -66,12 +66,8 @@ class Database:
 
     def write(self, work: Callable[[Connection], T]) -> T:
         """Run `work` alone. Its changes are durable on return, and undone if it raises."""
-        if not self._writing.acquire(timeout=_BUSY_SECONDS):
-            raise Unavailable(f"the catalog {self._path} is busy; try again")
-        try:
+        with self._writing:
             return self._transact("BEGIN IMMEDIATE", work)
-        finally:
-            self._writing.release()
 
     def close(self) -> None:
         """Close the idle connections. The next transaction opens one again."""
@@ -82,9 +78,11 @@ class Database:
         self.close()
 
     def _transact(self, begin: str, work: Callable[[Connection], T]) -> T:
-        with _gate.entrance:
-            _gate.running.append(None)
+        if (thread := threading.get_ident()) in _gate.running:
+            raise InvalidInput("a signal handler cannot use an embedded store in the middle of a call; set a flag")
         try:
+            with _gate.entrance:
+                _gate.running.add(thread)
             db = self._take()
             try:
                 db.execute(begin)
@@ -96,7 +94,7 @@ class Database:
         except sqlite3.Error as error:
             raise self._convert(error) from error
         finally:
-            _gate.running.pop()
+            _gate.running.discard(thread)
 
     def _take(self) -> Connection:
         try:
@@ -105,7 +103,9 @@ class Database:
             uri = f"{self._path.as_uri()}?mode={self._mode}"
         db = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
-            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -32768")
+            if self._mode == "rwc":
+                db.execute("PRAGMA journal_mode = WAL")  # which the file remembers
+            db.executescript("PRAGMA synchronous = FULL; PRAGMA cache_size = -32768")
         except BaseException:
             db.close()
             raise

@@ -13,7 +13,7 @@ from stoker.format.tokens import Right
 
 LEASE_SECONDS = 3600
 
-_ENDED = "the write's lease has ended, since it was not renewed for an hour; write the data again"
+_ENDED = "the write's lease has ended (its bucket was deleted, or it went unrenewed for an hour); write again"
 
 
 def take_lease(context: Context, request: TakeLease) -> LeaseGrant:

@@ -46,9 +46,9 @@ def _count_blocks(context: Context, absent: list[bytes]) -> BlockCounts:
 def _findings(nodes: list[NodeInfo], blocks: BlockCounts) -> list[str]:
     findings = []
     if blocks.lost:
-        findings.append(f"{blocks.lost:,} blocks cannot be read; bring back the nodes that are not up")
+        findings.append(f"blocks that cannot be read: {blocks.lost:,}; bring back the nodes that are not up")
     if blocks.degraded:
-        findings.append(f"{blocks.degraded:,} blocks lack a chunk; they are readable, with less redundancy")
+        findings.append(f"blocks that lack a chunk: {blocks.degraded:,}; they are readable, with less redundancy")
     for node in nodes:
         if node.state == "down":
             findings.append(f"node {node.id[:8]} ({node.path}) is down; check its process and its disk")

@@ -33,6 +33,7 @@ class Manifest(msgspec.Struct):
     state: dict[str, Node]
     random: Node  # the state of the random number generators
     tensors: list[TensorEntry]
+    optimizers: dict[str, str]  # the class of each, by its path in the state
 
 
 def decode_manifest(data: bytes, key: str) -> Manifest:
@@ -60,7 +61,7 @@ def to_tree(value: object, path: str, special: Callable[[object, str], Node | No
     if isinstance(value, PurePath):
         return ["path", str(value)]
     raise InvalidInput(
-        f"{path} is a {type(value).__name__}, which cannot be saved; make it tensors and plain values, "
+        f"{path} is of type {type(value).__name__}, which cannot be saved; make it tensors and plain values, "
         "or give it state_dict and load_state_dict"
     )
 

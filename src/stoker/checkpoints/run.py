@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from stoker.checkpoints.manifest import FORMAT, Manifest, decode_manifest
+from stoker.checkpoints.manifest import FORMAT, decode_manifest
 from stoker.checkpoints.retention import Record, Retention
 from stoker.client.store import Store, bucket_of, view_of
 from stoker.client.urls import Url
@@ -59,12 +59,12 @@ class Run:
             yield None if step is None else Checkpoint(view, self._folder(step), step)
 
     def commit(
-        self, step: int, metrics: dict[str, float], manifest: Manifest, tensors: memoryview, retention: Retention
+        self, step: int, metrics: dict[str, float], manifest: bytes, tensors: memoryview, retention: Retention
     ) -> None:
         folder = self._folder(step)
         with bucket_of(self._store, self.url).transaction() as transaction:
             transaction.put(f"{folder}tensors", tensors)
-            transaction.put(f"{folder}manifest", msgspec.msgpack.encode(manifest))
+            transaction.put(f"{folder}manifest", manifest)
             with self._view.pin(self.url.folder) as view:
                 earlier = self._records(view)
             record = Record(FORMAT, step, earlier[-1].serial + 1 if earlier else 1, metrics)

@@ -70,7 +70,9 @@ def _progress(summary: Summary, done: str, quiet: bool) -> Iterator[None]:
         rate = moved / (time.monotonic() - started)
         return f"{done} {counted(summary.objects, 'object')}, {size(moved)} ({size(rate)}/s)"
 
-    with Live(get_renderable=line, console=Console(stderr=True), transient=True, redirect_stdout=False):
+    with Live(
+        get_renderable=line, console=Console(stderr=True, highlight=False), transient=True, redirect_stdout=False
+    ):
         yield
 
 

@@ -1,6 +1,7 @@
 """Commands about a whole store: serve, status, mb, rb, bench."""
 
 import logging
+import math
 import shlex
 import signal
 import sys
@@ -121,6 +122,8 @@ def bench(scale: float, as_json: bool) -> None:
     """Measure the store from this host, in a temporary bucket."""
     from stoker.bench.workloads import run_in
 
+    if math.isnan(scale):
+        raise InvalidInput("--scale must be a number")
     figures = run_in(connect(), scale)
     if as_json:
         say_json_list({"work": f.work, "value": f.value, "unit": f.unit} for f in figures)

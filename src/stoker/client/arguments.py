@@ -1,12 +1,13 @@
 """Checks on what callers pass to the client, with errors that say what to pass instead."""
 
 import operator
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.errors import InvalidInput
 from stoker.format.ids import ID_BYTES
-from stoker.format.limits import check_metadata
+from stoker.format.limits import check_key, check_metadata
 from stoker.format.plan import Attributes
 
 Buffer = Any  # anything with the buffer protocol, which has no type before Python 3.12
@@ -15,10 +16,12 @@ Buffer = Any  # anything with the buffer protocol, which has no type before Pyth
 def _view(data: Buffer) -> memoryview:
     try:
         view = memoryview(data)
-    except (TypeError, ValueError) as error:
+    except ValueError as error:
+        raise InvalidInput(f"the data has no buffer of bytes ({error}); view it as integers") from error
+    except TypeError as error:
         hint = "encode it" if isinstance(data, str) else "pass bytes, a bytearray or a NumPy array"
-        raise InvalidInput(f"a {type(data).__name__} is not a buffer of bytes; {hint}") from error
-    if view.format == "O":
+        raise InvalidInput(f"data of type {type(data).__name__} is not a buffer of bytes; {hint}") from error
+    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):  # outside the names of fields
         raise InvalidInput("an array of Python objects has no bytes of its own; serialise it first")
     return view
 
@@ -46,6 +49,16 @@ def check_range(start: int, stop: int | None) -> tuple[int, int | None]:
     if start < 0 or (stop is not None and stop < start):
         raise InvalidInput(f"the range {start} to {stop} is not valid; it needs 0 <= start <= stop")
     return start, stop
+
+
+def check_ranges(ranges: Iterable[tuple[str, int, int | None]]) -> list[tuple[str, int, int | None]]:
+    checked = []
+    for item in ranges:
+        if not (isinstance(item, tuple | list) and len(item) == 3):
+            raise InvalidInput(f"a range is (key, start, stop), not {item!r:.60}")
+        check_key(item[0])
+        checked.append((item[0], *check_range(item[1], item[2])))
+    return checked
 
 
 def clip_range(key: str, size: int, start: int, stop: int | None) -> int:

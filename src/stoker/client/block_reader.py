@@ -17,6 +17,7 @@ from stoker.node.messages import ReadChunks
 from stoker.transport.service import Call
 
 _BATCH_BYTES = 16 * 2**20  # bounds a message, and the scratch memory for partial pages and rebuilding
+_BATCH_BLOCKS = 256  # bounds the files that a node holds open for one request
 _SCRATCH_BYTES = 4 * 2**20
 _NO_BYTES = memoryview(b"")
 
@@ -26,11 +27,13 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[b
     failures: dict[bytes, StokerError] = {}
     overhead = 2 * PAGE_BYTES if verify else 1024
     first = size = 0
-    for at, (_, _, target) in enumerate(spans, 1):
+    blocks = set()
+    for at, (layout, _, target) in enumerate(spans, 1):
         size += len(target) + overhead
-        if size >= _BATCH_BYTES or at == len(spans):
+        blocks.add(layout.block)
+        if size >= _BATCH_BYTES or len(blocks) == _BATCH_BLOCKS or at == len(spans):
             failures |= _Batch(access, verify).read(spans[first:at])
-            first, size = at, 0
+            first, size, blocks = at, 0, set()
     return failures
 
 

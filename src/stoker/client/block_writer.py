@@ -39,7 +39,7 @@ def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
         if not deadline.pause():
             causes = "".join(f"; node {node.hex()[:8]}: {error}" for node, error in list(failures.items())[:2])
             raise Unavailable(
-                f"a write needs {code.m + 1} nodes, but only {len(willing)} took it{causes}; see `stoker status`"
+                f"too few nodes took the write, {len(willing)} of the {code.m + 1} needed{causes}; see `stoker status`"
             )
         lease.renew()
 

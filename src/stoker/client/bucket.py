@@ -6,21 +6,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, overload
 
 from stoker.catalog import messages
-from stoker.client.arguments import Buffer, attributes_of, check_range, clip_range, conditions_of, readable
+from stoker.client.arguments import Buffer, attributes_of, check_ranges, clip_range, conditions_of, readable
 from stoker.client.connection import Channel
 from stoker.client.draft import Draft
 from stoker.client.files import ObjectReader, ObjectWriter
 from stoker.client.retry import Deadline
 from stoker.client.transaction import Transaction
 from stoker.client.upload import Upload
-from stoker.client.view import View
+from stoker.client.view import FrozenView, View
 from stoker.errors import Conflict, InvalidInput, StokerError
 from stoker.format.checksum import combine, crc32c
 from stoker.format.ids import new_id
 from stoker.format.limits import check_key, check_prefix, check_snapshot_name
-from stoker.format.plan import ObjectInfo, Source
+from stoker.format.plan import SMALL_BYTES, ObjectInfo, Source
 
-_GROUPED_BYTES = 2**20  # a put up to this size shares a pack and a commit with those of other threads
 _BATCH_OBJECTS, _BATCH_BYTES = 8192, 256 * 2**20  # put_many commits at whichever comes first
 _CHECKSUM_BYTES = 16 * 2**20
 
@@ -56,7 +55,7 @@ class Bucket(View):
             draft.require(conditions)
             draft.put(key, view, attributes, stable=True)
 
-        if len(view) <= _GROUPED_BYTES:
+        if len(view) <= SMALL_BYTES:  # it shares a pack and a commit with those of other threads
             draft, receipt = self._channel.group().commit(fill)
         else:
             fill(draft := self._channel.draft())
@@ -160,10 +159,8 @@ class Bucket(View):
         """
         check_key(key)
         attributes = attributes_of(metadata)
-        wanted = [(source, *check_range(start, stop)) for source, start, stop in ranges]
+        wanted = check_ranges(ranges)
         names = [source for source, _, _ in wanted]
-        for name in names:
-            check_key(name)
         sources, crc = [], 0
         with self.pin(os.path.commonprefix(names)) as view:  # noqa: RUF071 (keys are not paths)
             for (name, start, stop), info in zip(wanted, view._stat_many(names), strict=True):
@@ -209,7 +206,7 @@ class Bucket(View):
 
     def at(self, snapshot: str) -> View:
         """The bucket as it was at a snapshot, read-only. Its plans are cached, so a key is planned only once."""
-        return View(self.name, self._access, self._find_snapshot(snapshot))
+        return FrozenView(self.name, self._access, self._find_snapshot(snapshot))
 
     def _find_snapshot(self, name: str) -> bytes:
         check_snapshot_name(name)

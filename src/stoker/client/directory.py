@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -17,12 +17,15 @@ import msgspec
 from stoker.catalog.messages import Heartbeat, Key
 from stoker.catalog.service import Catalog
 from stoker.catalog.vault import KEY_BYTES
-from stoker.errors import Corrupt, InvalidInput, from_os_error
+from stoker.client.retry import Deadline
+from stoker.errors import Corrupt, InvalidInput, NoSpace, Unavailable, from_os_error
 from stoker.node.disk import Disk
 from stoker.node.service import Node
 from stoker.transport.service import OpenFile
 
 FORMAT = 1
+
+_RESERVE_BYTES = 128 * 1024
 
 # SQLite's write-ahead log needs memory and locks that are shared by all its users.
 _NETWORK_FILE_SYSTEMS = re.compile(
@@ -46,6 +49,14 @@ def file_system_of(path: Path, mountinfo: str) -> str:
     return kind
 
 
+def _try_lock(file: OpenFile, kind: int) -> bool:
+    try:
+        fcntl.flock(file.fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def describe_node(node: Node, address: str) -> Heartbeat:
     """The heartbeat of a node in a store's directory. Such nodes share one host, whatever it is called today."""
     free, total = node.space()
@@ -53,11 +64,14 @@ def describe_node(node: Node, address: str) -> Heartbeat:
 
 
 class StoreDirectory:
-    def __init__(self, path: Path, mountinfo: Path = Path("/proc/self/mountinfo")) -> None:
+    def __init__(self, path: Path, timeout_seconds: float = 30, mountinfo: Path = Path("/proc/self/mountinfo")) -> None:
         """Open the store in `path`, first making one if the directory is missing or empty."""
-        self.path = path = path.resolve()
+        self.path = path = Path(os.path.realpath(path))
+        self._timeout_seconds = timeout_seconds
         self._disk = Disk()
-        if mountinfo.exists():
+        if any(0xD800 <= ord(character) < 0xE000 for character in str(path)):
+            raise InvalidInput(f"the path {str(path)!a} is not UTF-8; give a directory whose path is")
+        with suppress(OSError):
             kind = file_system_of(path, os.fsdecode(mountinfo.read_bytes()))
             if _NETWORK_FILE_SYSTEMS.fullmatch(kind):
                 raise InvalidInput(
@@ -75,13 +89,16 @@ class StoreDirectory:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             directory = OpenFile(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY))
-            fcntl.flock(directory.fd, fcntl.LOCK_EX)
+            deadline = Deadline(self._timeout_seconds)
+            while not _try_lock(directory, fcntl.LOCK_EX):
+                if not deadline.pause():
+                    raise Unavailable(f"another process is stuck opening {self.path}; resume or end it")
             try:
                 yield
             finally:
                 fcntl.flock(directory.fd, fcntl.LOCK_UN)  # closing would not do, if a fork has copied it
         except FileExistsError:
-            raise InvalidInput(f"{self.path} is a file, not a store; give a directory") from None
+            raise InvalidInput(f"{self.path} is a file or a broken link, not a store; give a directory") from None
         except OSError as error:
             raise from_os_error(error, f"open the store in {self.path}") from error
 
@@ -89,6 +106,8 @@ class StoreDirectory:
         # The marker gets its real name last, so a creation that was cut short is known, and done again.
         unfinished = self.path / "stoker.json.creating"
         names = {entry.name for entry in self.path.iterdir()} - {"lost+found", f"{unfinished.name}.new"}
+        if all(file.name == "lost+found" for file in self.path.glob("nodes/*/*")):
+            names.discard("nodes")  # empty disks, mounted in readiness
         if names and unfinished.name not in names:
             raise InvalidInput(
                 f"{self.path} is not a store: it has files ({min(names)}) but no stoker.json; "
@@ -119,19 +138,27 @@ class StoreDirectory:
         """The store's lock, held until the file is dropped; or None if it is not to be had."""
         try:
             file = OpenFile(os.open(self.path / "lock", os.O_RDONLY | os.O_CREAT, 0o600))
-            fcntl.flock(file.fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return None
+            return file if _try_lock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) else None
         except OSError as error:
             raise from_os_error(error, f"lock the store in {self.path}") from error
-        return file
 
     def open_catalog(self) -> Catalog:
         for name in ("master.key", "catalog.db"):
             if not (self.path / name).exists():
                 raise Corrupt(f"the store in {self.path} has lost its {name}; put back a copy of it")
+        # Even to read, SQLite must first make its shared-memory file. On a full disk the reserve gives way to it.
+        reserve = self.path / "reserve"
         with self.changing():
-            return Catalog(self.path / "catalog.db", (self.path / "master.key").read_bytes())
+            arguments = self.path / "catalog.db", (self.path / "master.key").read_bytes()
+            try:
+                catalog = Catalog(*arguments)
+            except NoSpace:
+                self._disk.remove(reserve)
+                return Catalog(*arguments)
+            with suppress(OSError):
+                if not reserve.exists() and self._disk.space(self.path)[0] > 4 * _RESERVE_BYTES:
+                    self._disk.replace(reserve, os.urandom(_RESERVE_BYTES))
+            return catalog
 
     def node_count(self) -> int:
         numbers = [int(entry.name) for entry in self.path.glob("nodes/*") if re.fullmatch("[0-9]{1,3}", entry.name)]

@@ -12,7 +12,7 @@ from stoker.format import limits
 from stoker.format.checksum import crc32c
 from stoker.format.extents import Extent
 from stoker.format.ids import derive, new_stem
-from stoker.format.plan import Attributes, ObjectInfo, Source
+from stoker.format.plan import SMALL_BYTES, Attributes, ObjectInfo, Source
 
 
 class _Object(Struct, gc=False):
@@ -40,6 +40,8 @@ class Draft:
     def put(self, key: str, data: memoryview, attributes: Attributes | None, *, stable: bool) -> None:
         self._make_room(key, attributes)
         limits.check_object_size(key, len(data))
+        if len(data) <= SMALL_BYTES and type(data.obj) is not bytes:
+            data = memoryview(bytes(data))  # if another thread changed it halfway, its CRC would never match
         start = self.packer.position
         self.packer.append(data, stable=stable)
         self._changes[key] = _Object(len(data), crc32c(data), attributes, start)

@@ -129,7 +129,7 @@ def open_endpoint(config: Config) -> Endpoint:
     if config.location.startswith(TCP):
         assert config.key
         return Endpoint(TcpTransport(), _addresses(config.location), config.key)
-    directory = StoreDirectory(Path(config.location))
+    directory = StoreDirectory(Path(config.location), config.timeout_seconds)
     deadline = Deadline(config.timeout_seconds)
     while True:
         if lock := directory.lock(exclusive=False):

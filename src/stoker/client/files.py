@@ -3,6 +3,8 @@
 import errno
 import io
 import os
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -107,6 +109,8 @@ class ObjectWriter(io.BufferedIOBase):
         self._attributes = attributes
         self._crc = 0
         self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._handling = sys.exception()
 
     def writable(self) -> bool:
         return True
@@ -116,20 +120,38 @@ class ObjectWriter(io.BufferedIOBase):
 
     def write(self, data: Buffer) -> int:
         """Append bytes. The buffer may be changed as soon as this returns."""
-        packer = self._open_draft().packer
         view = readable(data)
-        check_object_size(self.name, packer.position + len(view))
-        packer.append(view, stable=type(data) is bytes)
-        self._crc = crc32c(view, self._crc)
+        self._open_draft()  # before the lock, which a fork may have copied while held
+        with self._lock:
+            packer = self._open_draft().packer
+            check_object_size(self.name, packer.position + len(view))
+            crc = crc32c(view, self._crc)
+            packer.append(view, stable=type(data) is bytes)
+            self._crc = crc
         return len(view)
 
     def close(self) -> None:
+        """Commit, unless an exception has arisen since the file was opened: then abort, and raise that again.
+
+        That is how a `finally` block or a wrapper's `with` closes a file that is only half written.
+        """
         if self.closed:
             return
-        draft = self._open_draft()
-        self.abort()
+        if (error := sys.exception()) and error is not self._handling:
+            self.abort()
+            error.add_note(f"{self.name!r} was not written. To keep a file in spite of an exception, call commit().")
+            raise error
+        self.commit()
+
+    def commit(self) -> ObjectInfo:
+        """Close the file and make it the key's new version."""
+        self._open_draft()
+        with self._lock:
+            draft = self._open_draft()
+            self.abort()
         draft.put_stream(self.name, self._crc, self._attributes)
         self.info = draft.info(draft.commit())
+        return self.info
 
     def abort(self) -> None:
         """Close without committing."""
@@ -137,7 +159,10 @@ class ObjectWriter(io.BufferedIOBase):
         super().close()
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self.abort() if kind else self.close()
+        if kind:
+            self.abort()
+        elif not self.closed:
+            self.commit()
 
     def __del__(self) -> None:
         self.abort()

@@ -23,6 +23,7 @@ class Lease:
         self._serials = itertools.count()
         self._turns = itertools.count()
         self.refusing: set[bytes] = set()  # nodes that have refused a chunk since the last renewal
+        access.nodes.avoided()  # learns the nodes now, so that not every worker has to ask
         this_process().renewer.keep(self)
 
     def new_id(self) -> bytes:

@@ -34,11 +34,9 @@ class Nodes:
             self._refresh(None)
         if not (self._avoid_until or self._not_up):
             return self._not_up
+        if self._avoid_until or any(self._known[node].state == "down" for node in self._not_up):
+            self._refresh_if_due()
         now = time.monotonic()
-        may_change = self._avoid_until or any(self._known[node].state == "down" for node in self._not_up)
-        if may_change and now > self._refreshed + _REFRESH_SECONDS:
-            with suppress(Unavailable):
-                self._refresh(0)
         self._avoid_until = {node: until for node, until in self._avoid_until.copy().items() if until > now}
         return self._not_up.union(self._avoid_until)
 
@@ -46,6 +44,8 @@ class Nodes:
         """Send each node its call. One that has been replaced is answered with NotFound."""
         if not calls.keys() <= self._known.keys():
             self._refresh(None)
+        elif not calls.keys() <= self._addresses.keys():  # a node that was replaced may have been put back
+            self._refresh_if_due()
         sendable = []
         for node, call in calls.items():
             if address := self._addresses.get(node):
@@ -59,6 +59,12 @@ class Nodes:
             if isinstance(call.error, Unavailable):
                 seconds = _AVOID_SILENT_SECONDS if isinstance(call.error, Silent) else _AVOID_REFUSING_SECONDS
                 self._avoid_until[node] = time.monotonic() + seconds
+
+    def _refresh_if_due(self) -> None:
+        if time.monotonic() > self._refreshed + _REFRESH_SECONDS:
+            self._refreshed = time.monotonic()
+            with suppress(Unavailable):
+                self._refresh(0)
 
     def _refresh(self, within_seconds: float | None) -> None:
         try:

@@ -13,10 +13,8 @@ from stoker.client.retry import Deadline
 from stoker.errors import Corrupt, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.extents import BlockExtent, FrameExtent, ZeroExtent, cut_extents
-from stoker.format.plan import PLAN_PAGE_BYTES
+from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES
 
-# A whole object up to this size is checked against its own CRC, which spares reading whole pages around it.
-_SMALL_BYTES = 2**20
 _ZEROS = memoryview(bytes(2**16))
 
 
@@ -32,7 +30,16 @@ def read_objects(planner: Planner, reads: list[Read]) -> None:
     access = planner.access
     if not (rest := _read_small(access, reads)):
         return
-    failed = _read_verified(access, [part for read in rest for part in _by_plan_page(planner, read)])
+    if failed := _read_verified(access, [part for read in rest for part in _by_plan_page(planner, read)]):
+        _plan_and_read_again(planner, failed)
+    for read in rest:  # good pages are not enough if the extents that name them are wrong
+        plan = read.planned[0]
+        if len(read.target) == plan.size <= SMALL_BYTES and crc32c(read.target) != plan.crc32c:
+            raise Corrupt(f"{read.key!r} does not match its checksum in the catalog; write it again")
+
+
+def _plan_and_read_again(planner: Planner, failed: list[tuple[Read, StokerError]]) -> None:
+    access = planner.access
     deadline = Deadline(access.session.timeout_seconds)
     while failed:
         access.session.counters.add("retries")
@@ -62,7 +69,7 @@ def _read_small(access: Access, reads: list[Read]) -> list[Read]:
     small, rest = [], []
     for read in reads:
         plan, layouts = read.planned
-        if len(plan.extents) == 1 and len(read.target) == plan.size <= _SMALL_BYTES:
+        if len(plan.extents) == 1 and len(read.target) == plan.size <= SMALL_BYTES:
             extent = plan.extents[0]
             if type(extent) is BlockExtent:
                 spans.append((layouts[extent.block], extent.offset, read.target))

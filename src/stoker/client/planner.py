@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from stoker.catalog.messages import MAX_BATCH_KEYS, GetPlanPage, GetPlans
 from stoker.client.access import Access
 from stoker.client.process import ProcessLocal
-from stoker.errors import NotFound
+from stoker.errors import MessageTooLarge, NotFound
 from stoker.format.layout import Layout
 from stoker.format.plan import PLAN_PAGE_BYTES, Plan
 
@@ -86,9 +86,14 @@ class Planner:
 
     def _fetch(self, keys: Sequence[str], stop: int) -> list[Planned]:
         found: list[Planned] = []
-        for at in range(0, len(keys), MAX_BATCH_KEYS):
-            batch = list(keys[at : at + MAX_BATCH_KEYS])
-            reply = self.access.call(GetPlans(batch, self._hold, stop))
+        batch_keys = MAX_BATCH_KEYS
+        while batch := list(keys[len(found) : len(found) + batch_keys]):
+            try:
+                reply = self.access.call(GetPlans(batch, self._hold, stop))
+            except MessageTooLarge:  # the objects are large, or in many pieces
+                if not (batch_keys := len(batch) // 2):
+                    raise
+                continue
             plans, layouts = [plan for plan in reply.plans if plan], reply.layouts
             if len(plans) < len(batch):
                 raise no_such_object(self.access, batch[reply.plans.index(None)])

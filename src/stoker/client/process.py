@@ -85,7 +85,7 @@ class Renewer:
     def __init__(self) -> None:
         self._kept: weakref.WeakSet[Renewable] = weakref.WeakSet()
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
 
     def keep(self, renewable: Renewable) -> None:

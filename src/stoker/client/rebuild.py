@@ -18,7 +18,7 @@ class BadPage(Corrupt):
     """Some of a chunk is damaged, and the rest may be good."""
 
 
-class Piece(Struct, gc=False):
+class Piece(Struct):
     """A range of one chunk."""
 
     layout: Layout
@@ -90,7 +90,9 @@ class Rebuild:
         causes = "; ".join(f"node {layout.nodes[index].hex()[:8]}: {error}" for index, error in self.errors.items())
         unreachable = sum(not isinstance(error, Corrupt | NotFound) for error in self.errors.values())
         kind = Unavailable if len(self.sources) + unreachable >= layout.k else Corrupt
-        return kind(f"block {layout.block.hex()} needs {layout.k} chunks but has {len(self.sources)} ({causes})")
+        return kind(
+            f"block {layout.block.hex()} has {len(self.sources)} good chunks of the {layout.k} it needs ({causes})"
+        )
 
     def single_pages(self) -> list[Span]:
         """What was lost, page by page, where that may succeed: damaged chunks need not overlap in their damage."""

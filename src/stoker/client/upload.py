@@ -42,7 +42,7 @@ class Upload:
 
     def parts(self) -> Iterator[ObjectInfo]:
         request = ListObjects("", "", "", MAX_BATCH_KEYS, None, self._id)
-        return cast(Iterator[ObjectInfo], list_pages(self._channel.access(), request))
+        return cast(Iterator[ObjectInfo], list_pages(self._channel.access, request))
 
     def publish(self) -> None:
         """Make each part an object, with its name as the key."""

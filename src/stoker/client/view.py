@@ -2,13 +2,13 @@
 
 import builtins
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, Self, TypeVar, overload
+from typing import Literal, NoReturn, Self, TypeVar, overload
 
 from msgspec import Struct
 
 from stoker.catalog.messages import MAX_BATCH_KEYS, Listing, ListObjects, Stat
 from stoker.client.access import Access
-from stoker.client.arguments import Buffer, check_range, clip_range, writable
+from stoker.client.arguments import Buffer, check_range, check_ranges, clip_range, writable
 from stoker.client.files import ObjectReader
 from stoker.client.object_reader import Read, read_objects
 from stoker.client.pin import Pin
@@ -28,10 +28,12 @@ class Prefix(Struct, frozen=True):
     key: str
 
 
-def list_pages(access: Access, request: ListObjects, page: Listing | None = None) -> Iterator[ObjectInfo | Prefix]:
+def list_pages(
+    access: Callable[[], Access], request: ListObjects, page: Listing | None = None
+) -> Iterator[ObjectInfo | Prefix]:
     """The entries of a listing. `page` is its first, if the caller has that already."""
     while True:
-        page = page or access.call(request)
+        page = page or access().call(request)  # asked for each time: the iterator may have crossed a fork
         entries = page.entries
         yield from [Prefix(e) if isinstance(e, str) else e for e in entries] if request.delimiter else entries  # type: ignore[misc]
         if not page.more:
@@ -69,7 +71,7 @@ class View:
 
     def get_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
         """Whole objects, in order, with one call to the catalog and one to each node."""
-        if isinstance(keys, str | bytes):
+        if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
             raise InvalidInput("get_many takes a list of keys; for one key, use get")
         wanted = builtins.list(keys)
         for key in wanted:
@@ -85,17 +87,14 @@ class View:
 
     def get_ranges(self, ranges: Iterable[tuple[str, int, int | None]]) -> builtins.list[bytes]:
         """Like `get` for each (key, start, stop), batched as in `get_many`."""
-        keys, bounds = [], []
-        for key, start, stop in ranges:
-            check_key(key)
-            keys.append(key)
-            bounds.append(check_range(start, stop))
-        stops = [stop for _, stop in bounds if stop is not None]
+        wanted = check_ranges(ranges)
+        stops = [stop for _, _, stop in wanted if stop is not None]
+        furthest = max(stops) if stops and len(stops) == len(wanted) else None
 
         def read(planner: Planner) -> builtins.list[bytes]:
             results, reads = [], []
-            plans = planner.plan(keys, max(stops) if stops and len(stops) == len(keys) else None)
-            for key, planned, (start, stop) in zip(keys, plans, bounds, strict=True):
+            plans = planner.plan([key for key, _, _ in wanted], furthest)
+            for planned, (key, start, stop) in zip(plans, wanted, strict=True):
                 data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
                 results.append(data)
                 reads.append(Read(key, planned, start, target))
@@ -121,7 +120,7 @@ class View:
     def open(self, key: str, mode: Literal["rb"] = "rb") -> ObjectReader:
         """A seekable file that stays with the version that it was opened on."""
         if mode != "rb":
-            raise InvalidInput(f"a snapshot or pin cannot be opened with mode {mode!r}; use 'rb'")
+            raise InvalidInput(f"a snapshot or pin is read-only, so it cannot be opened with {mode!r}; use 'rb'")
         check_key(key)
         pin = None if self._hold else self._try_pin(key)
         view = View(self.name, self._access, pin.hold.id) if pin else self
@@ -158,7 +157,7 @@ class View:
         """What is under `prefix` now, kept as it is until the view is closed or has been dropped for an hour."""
         check_prefix(prefix)
         pin = Pin(self._access, prefix, self._hold)
-        return View(self.name, self._access, pin.hold.id, pin)
+        return FrozenView(self.name, self._access, pin.hold.id, pin)
 
     def close(self) -> None:
         """Release the pin, if this view came from `pin`."""
@@ -207,15 +206,23 @@ class View:
             return None
 
     def _list(self, request: ListObjects) -> Iterator[ObjectInfo | Prefix]:
-        access = self._planner().access
-        first = access.call(request)
+        first = self._planner().access.call(request)
         pin = self._try_pin(request.prefix) if first.more and not self._hold else None
         if pin is None:
-            yield from list_pages(access, request, first)
+            yield from list_pages(self._access, request, first)
             return
         request.hold = pin.hold.id
         try:
-            yield from list_pages(access, request, first if first.sequence == pin.hold.sequence else None)
+            yield from list_pages(self._access, request, first if first.sequence == pin.hold.sequence else None)
             pin.release()
         finally:
             pin.release_later()  # an abandoned listing ends in a finalizer
+
+
+class FrozenView(View):
+    """A snapshot or pin. It has the names of a bucket's writes only to say why they cannot work."""
+
+    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
+        raise InvalidInput(f"a snapshot or pin of {self.name!r} is read-only; write to the bucket itself")
+
+    put = put_many = delete = copy = rename = compose = transaction = create_upload = snapshot = _refuse

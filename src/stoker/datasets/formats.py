@@ -21,6 +21,7 @@ _HEADERS = {b"\x93NUM": "NumPy", (20240520).to_bytes(4, "little"): "llm.c", (202
 
 class Format(Protocol):
     identity: str  # the format and its options
+    unused: int  # how many objects hold no samples of this format
 
     def __len__(self) -> int: ...
     def read(self, numbers: Sequence[int]) -> list[Sample]: ...
@@ -30,6 +31,7 @@ class Files:
     """Each object is a sample."""
 
     identity = "files"
+    unused = 0
 
     def __init__(self, storage: Storage, index: Index) -> None:
         self._storage, self._index = storage, index
@@ -46,7 +48,7 @@ class Tokens:
     """Raw little-endian token ids. A sample is `seq_len` of them; samples neither overlap nor cross files."""
 
     def __init__(self, storage: Storage, index: Index, seq_len: int | None, dtype: object) -> None:
-        if not (isinstance(seq_len, int) and seq_len > 0):
+        if not (isinstance(seq_len, int | np.integer) and seq_len > 0):
             raise InvalidInput(f"tokens need seq_len, the number of tokens in a sample, but got {seq_len!r}")
         name = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
         if name not in _TOKEN_TYPES:
@@ -56,8 +58,9 @@ class Tokens:
         self.identity = f"tokens/{seq_len}/{name}"
         self._storage, self._index = storage, index
         self._dtype = np.dtype(name).newbyteorder("<")
-        self._sample_bytes = seq_len * self._dtype.itemsize
+        self._sample_bytes = int(seq_len) * self._dtype.itemsize
         self._files = self._token_files()
+        self.unused = len(index) - len(self._files)
         self._starts = [0, *itertools.accumulate(index.sizes[file] // self._sample_bytes for file in self._files)]
         if not len(self):
             raise InvalidInput(

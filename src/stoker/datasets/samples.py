@@ -6,7 +6,7 @@ from stoker.client.store import Store, connect, view_of
 from stoker.client.urls import Url
 from stoker.datasets.formats import Sample, open_format
 from stoker.datasets.index import Index
-from stoker.errors import NotFound
+from stoker.errors import InvalidInput, NotFound
 
 
 class Samples:
@@ -23,7 +23,7 @@ class Samples:
         except BaseException:
             view.close()
             raise
-        self.litter = index.litter
+        self.litter = index.litter + self._format.unused
         self.identity = f"{self._format.identity}/{index.digest}"
 
     def __len__(self) -> int:
@@ -32,6 +32,8 @@ class Samples:
     def read(self, numbers: Sequence[int]) -> list[Sample]:
         count = len(self)
         for number in numbers:
+            if isinstance(number, slice):
+                raise InvalidInput("a dataset takes one index at a time; use torch.utils.data.Subset for a part")
             if not -count <= number < count:
                 raise IndexError(f"there is no sample {number} among {count:,}")
         return self._format.read([int(number) % count for number in numbers])

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from stoker.errors import InvalidInput
+from stoker.errors import InvalidInput, MessageTooLarge
 
 MAX_KEY_BYTES = 1024
 MAX_METADATA_BYTES = 8 * 1024
 MAX_OBJECT_BYTES = 5 * 2**40
 MAX_TRANSACTION_OBJECTS = 100_000
+MAX_COMMIT_EXTENTS = 2_000_000  # enough for the largest object in the smallest whole blocks
+MAX_PAGE_EXTENTS = 65_536  # in one page of a plan, so that the page fits in a message
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
@@ -17,7 +19,7 @@ _SNAPSHOT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:+-]{0,127}")
 
 def _utf8(text: object, what: str) -> bytes:
     if not isinstance(text, str):
-        raise InvalidInput(f"a {what} must be a str, not {type(text).__name__}")
+        raise InvalidInput(f"a {what} must be a str, not of type {type(text).__name__}")
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -66,7 +68,7 @@ def check_transaction_size(objects: int) -> None:
 
 def check_message_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
-        raise InvalidInput(
+        raise MessageTooLarge(
             f"a message of {size:,} bytes is past the RPC message limit of 64 MiB; send less in one call"
         )
 

@@ -9,6 +9,8 @@ from stoker.format.ids import Id
 from stoker.format.layout import Crc
 
 PLAN_PAGE_BYTES = 2**30  # one plan covers at most this much of an object
+# A whole object up to this size is checked against its own CRC, which spares reading whole pages around it.
+SMALL_BYTES = 2**20
 
 
 class Attributes(Struct, frozen=True, omit_defaults=True):

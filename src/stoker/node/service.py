@@ -29,6 +29,8 @@ def _identify(path: Path, store: bytes, disk: Disk) -> bytes:
     """The id of the node that lives in `path`. An empty directory is a new node."""
     file = path / "node.json"
     try:
+        if path.is_symlink() and not path.exists():
+            raise Unavailable(f"{path} is a link to {path.readlink()}, which is missing; mount that disk")
         if not file.exists():
             if any(path.glob("chunks/*/*")):
                 raise InvalidInput(f"{path} holds chunks but no node.json; put it back, or empty the directory")
@@ -77,6 +79,8 @@ class Node:
             raise from_os_error(error, f"find the node in {self.path}") from error
 
     def authenticate(self, token: bytes) -> Claims:
+        if not token:
+            raise AccessDenied("this is the address of a node; connect to the catalog's")
         claims = self._verifier.verify(token, self._clock())
         if not claims.right.grants(Right.READ):
             raise AccessDenied("a node takes only a bucket's tokens")

@@ -1,10 +1,8 @@
 """Checkpoints that stall training only for a copy in memory, and are whole or absent."""
 
-import atexit
 import operator
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, Self
 
 import torch
@@ -12,54 +10,17 @@ import torch.distributed as dist
 
 from stoker.checkpoints.retention import Retention
 from stoker.checkpoints.run import Run
+from stoker.checkpoints.save import Save
 from stoker.checkpoints.timing import Interval, stop_signals
 from stoker.client.store import Store, connect
 from stoker.client.urls import Url
-from stoker.errors import InvalidInput, NotFound, StokerError
+from stoker.errors import InvalidInput, NotFound
 from stoker.torch import randomness
 from stoker.torch.loader import Loader
-from stoker.torch.state import Capture, loading, mismatches, restored
+from stoker.torch.restore import Fit, restored
+from stoker.torch.state import Capture, loading
 
 _LISTED_MISMATCHES = 20
-
-
-class Save:
-    """A checkpoint on its way to the store."""
-
-    def __init__(self, step: int, size: int, stall_seconds: float, upload: Callable[[], None]) -> None:
-        self.step = step
-        self.bytes = size
-        self.stall_seconds = stall_seconds  # how long `save` kept the caller
-        self._error: BaseException | None = None
-        self._reported = False
-        self._thread = threading.Thread(target=self._run, args=(upload,), name=f"stoker-save-{step}", daemon=False)
-        atexit.register(self._settle)  # so that a failure is heard of even if nobody asks
-        try:
-            self._thread.start()
-        except RuntimeError:  # the interpreter is exiting
-            self._run(upload)
-
-    def wait(self) -> None:
-        """Return once the checkpoint is durable, or raise why it is not."""
-        if self._thread.is_alive():
-            self._thread.join()
-        atexit.unregister(self._settle)
-        self._reported = True
-        if self._error:
-            raise self._error
-
-    def _run(self, upload: Callable[[], None]) -> None:
-        try:
-            upload()
-        except BaseException as error:
-            if isinstance(error, StokerError):
-                error.args = (f"saving step {self.step} failed: {error}",)
-            self._error = error
-
-    def _settle(self, *, block: bool = True) -> None:
-        """Raise a failure, unless that has been done already."""
-        if not self._reported and (block or self._error):
-            self.wait()
 
 
 class Checkpointer:
@@ -140,17 +101,11 @@ class Checkpointer:
             if checkpoint is None:
                 return None
             load, trees = loading(checkpoint), checkpoint.manifest.state
-            saved = {name: load(trees[name]) for name in names if name in trees}
+            saved = {name: load(tree) for name, tree in trees.items() if only is None or name in names}
             generators = load(checkpoint.manifest.random)
 
-        problems = [
-            f"state[{name!r}] is only in the checkpoint" for name in trees if only is None and name not in state
-        ]
-        for name in names:
-            path = f"state[{name!r}]"
-            problems += (
-                mismatches(state[name], saved[name], path) if name in saved else [f"{path} is not in the checkpoint"]
-            )
+        fit = Fit(checkpoint.manifest.optimizers)
+        problems = list(fit.of_items({name: state[name] for name in names}, saved, "state"))
         if problems:
             more = f"; and {len(problems) - _LISTED_MISMATCHES} more" if len(problems) > _LISTED_MISMATCHES else ""
             raise InvalidInput(
@@ -206,7 +161,7 @@ class Checkpointer:
 
     def _settle(self, *, block: bool = True) -> None:
         if self._pending:
-            self._pending._settle(block=block)
+            self._pending.settle(block=block)
 
 
 def _as_float(value: Any) -> float:

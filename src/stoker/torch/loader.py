@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -58,6 +59,10 @@ def _emptied(batch: Any) -> Any:
     return batch[:0] if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0) > 0 else batch
 
 
+def _plain(number: Any) -> Any:
+    return int(number) if isinstance(number, Integral) else number
+
+
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -88,7 +93,9 @@ class Loader:
             raise InvalidInput(f"Loader takes a stoker.torch.Dataset, not a {type(dataset).__name__}")
         if not (isinstance(num_workers, int) and num_workers >= 0):
             raise InvalidInput(f"num_workers must be 0 or more, not {num_workers!r}")
-        rank, ranks = _data_parallel(dp_rank, dp_size, mesh)
+        global_batch_size, micro_batch_size, seed, rank, ranks = map(
+            _plain, (global_batch_size, micro_batch_size, seed, *_data_parallel(dp_rank, dp_size, mesh))
+        )
         self.dataset = dataset
         self.epoch = 0
         self.wait_seconds = 0.0  # how long the training loop has waited for batches
@@ -127,6 +134,8 @@ class Loader:
         return {"epoch": epoch, "position": position, "url": self.dataset.url, **self._order()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not (isinstance(state, Mapping) and state.keys() >= self.state_dict().keys()):
+            raise InvalidInput("that is not a loader's state; pass what state_dict() returned")
         for name, ours in self._order().items():
             if state.get(name) != ours:
                 raise InvalidInput(
@@ -140,7 +149,7 @@ class Loader:
         """All that the order depends on."""
         schedule = self._schedule
         identity = self.dataset._samples.identity
-        return {"order": ORDER_VERSION, "dataset": identity, "seed": schedule.seed, "shuffle": schedule.shuffle}
+        return {"order": ORDER_VERSION, "dataset": identity, "seed": schedule.seed, "shuffle": bool(schedule.shuffle)}
 
     def _next_place(self) -> tuple[int, int]:
         return (self.epoch + 1, 0) if self._schedule.is_over(self._position) else (self.epoch, self._position)

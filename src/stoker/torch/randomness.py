@@ -1,4 +1,4 @@
-"""The global random number generators of Python, NumPy and PyTorch, taken together."""
+"""The random number generators of Python, NumPy and PyTorch: single ones, and the global ones taken together."""
 
 import random
 from collections.abc import Iterator
@@ -7,6 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def get_state(*, devices: bool) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Between a training script's state and a checkpoint's tree and tensor bytes."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -14,7 +15,7 @@ from stoker.torch import randomness
 _ALIGNMENT = 64
 
 
-def _is_stateful(value: object) -> bool:
+def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
@@ -36,8 +37,17 @@ class Capture:
         self._tensors: list[torch.Tensor] = []
         self._entries: list[TensorEntry] = []
         self._numbers: dict[object, int] = {}
-        trees = {name: to_tree(value, f"state[{name!r}]", self._node) for name, value in state.items()}
-        self.manifest = Manifest(trees, to_tree(randomness.get_state(devices=True), "", self._node), self._entries)
+        self._optimizers: dict[str, str] = {}
+        generators = to_tree(randomness.get_state(devices=True), "", self._node)
+        try:
+            trees = {name: to_tree(value, f"state[{name!r}]", self._node) for name, value in state.items()}
+            self.manifest = msgspec.msgpack.encode(Manifest(trees, generators, self._entries, self._optimizers))
+        except RecursionError:
+            raise InvalidInput("the state contains itself; break the cycle") from None
+        except UnicodeEncodeError as error:
+            raise InvalidInput(
+                f"the state holds {error.object!a:.60}, which is not Unicode; save it as bytes"
+            ) from None
 
     def copy_into(self, staging: torch.Tensor) -> None:
         for tensor, entry in zip(self._tensors, self._entries, strict=True):
@@ -46,16 +56,20 @@ class Capture:
     def _node(self, value: Any, path: str) -> Node | None:
         if isinstance(value, torch.Tensor):
             return ["tensor", self._add(value, path)]
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+        if (
+            type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+        ) and value.dtype.kind in "biufcSUmM":
             kind = "ndarray" if isinstance(value, np.ndarray) else "numpy scalar"
             return [kind, value.dtype.str, list(value.shape), value.tobytes()]
         if isinstance(value, torch.dtype):
             return ["dtype", _dtype_name(value)]
         if isinstance(value, torch.device):
             return ["device", str(value)]
-        if isinstance(value, torch.Generator):
-            return self._node(value.get_state(), path)
-        if _is_stateful(value):
+        if isinstance(value, torch.optim.Optimizer):
+            self._optimizers[path] = type(value).__name__
+        if isinstance(value, randomness.GENERATORS):
+            return to_tree(randomness.state_of(value), path, self._node)
+        if is_stateful(value):
             return to_tree(value.state_dict(), path, self._node)
         return None
 
@@ -98,59 +112,3 @@ def loading(checkpoint: Checkpoint) -> Callable[[Node], Any]:
         raise Corrupt(f"the manifest of step {checkpoint.step} holds a {node[:1]} that this release does not know")
 
     return lambda node: from_tree(node, special)
-
-
-def _is_live(value: object) -> bool:
-    """Whether a value holds something that the script has other references to, and must be restored in place."""
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_is_live, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, torch.Tensor | torch.Generator) or _is_stateful(value)
-
-
-def mismatches(current: Any, saved: Any, path: str) -> list[str]:
-    """Why `saved` cannot be restored into `current`, found without changing anything."""
-    if isinstance(current, torch.optim.Optimizer):
-        ours = [len(group["params"]) for group in current.param_groups]
-        theirs = [len(group["params"]) for group in saved.get("param_groups", ())] if isinstance(saved, dict) else None
-        return [] if ours == theirs else [f"{path} has groups of {ours} parameters, saved with {theirs}"]
-    if isinstance(current, torch.nn.Module):
-        current = current.state_dict()
-    if isinstance(current, torch.Tensor):
-        if torch.nn.parameter.is_lazy(current):
-            return []
-        now, then = (f"{t.dtype} {list(t.shape)}" if torch.is_tensor(t) else type(t).__name__ for t in (current, saved))
-        return [] if now == then else [f"{path} is {now}, saved as {then}"]
-    if _is_stateful(current) or not isinstance(current, Mapping | list | tuple) or not _is_live(current):
-        return []
-    if not isinstance(saved, Mapping if isinstance(current, Mapping) else list | tuple):
-        return [f"{path} is a {type(current).__name__}, saved as a {type(saved).__name__}"]
-    ours_by, theirs_by = (items if isinstance(items, Mapping) else dict(enumerate(items)) for items in (current, saved))
-    found = [f"{path}[{key!r}] is only in the checkpoint" for key in theirs_by if key not in ours_by]
-    for key, value in ours_by.items():
-        inner = f"{path}[{key!r}]"
-        found += mismatches(value, theirs_by[key], inner) if key in theirs_by else [f"{inner} is not in the checkpoint"]
-    return found
-
-
-def restored(current: Any, saved: Any) -> Any:
-    """Put `saved` into `current` where that can be done in place. Returns what is to stand in its position."""
-    if _is_stateful(current):
-        current.load_state_dict(saved)
-    elif isinstance(current, torch.Tensor):
-        with torch.no_grad():
-            current.copy_(saved)
-    elif isinstance(current, torch.Generator):
-        current.set_state(saved)
-    elif isinstance(current, MutableMapping) and isinstance(saved, Mapping):
-        values = {key: restored(current.get(key), value) for key, value in saved.items()}
-        current.clear()
-        for key, value in values.items():
-            current[key] = value
-    elif isinstance(current, list | tuple) and isinstance(saved, list | tuple):
-        items = [restored(current[at] if at < len(current) else None, value) for at, value in enumerate(saved)]
-        if isinstance(current, tuple):
-            return getattr(current, "_make", tuple)(items)
-        current[:] = items
-    else:
-        return saved
-    return current

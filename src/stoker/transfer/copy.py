@@ -1,12 +1,12 @@
 """Copy, move and delete. A move deletes a source only after its copy is durable, and only if it has not changed."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from functools import cached_property
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
 
 from stoker.client.store import Store, bucket_of
 from stoker.client.urls import Url
-from stoker.errors import InvalidInput
+from stoker.errors import Corrupt, InvalidInput
 from stoker.format.limits import MAX_TRANSACTION_OBJECTS
 from stoker.transfer.folder import PIPE, Folder
 from stoker.transfer.objects import Objects, only_object, select_objects
@@ -30,6 +30,19 @@ def _batches(weighed: Iterable[tuple[Entry, int]], count: int, size: int) -> Ite
         yield batch
 
 
+def _same_bucket(source: Place, target: Place) -> bool:
+    return isinstance(source, Objects) and isinstance(target, Objects) and source.url.bucket == target.url.bucket
+
+
+def _name(source: Place, entry: Entry, into: bool) -> str:
+    """What an entry is called below the destination."""
+    if entry.name or not into:
+        return entry.name
+    if not source.leaf:
+        raise InvalidInput(f"{source.describe('')} has no name of its own; give the destination one")
+    return source.leaf
+
+
 class Transfer:
     def __init__(
         self, store: Store, summary: Summary, *, recursive: bool = False, move: bool = False, dry_run: bool = False
@@ -42,14 +55,21 @@ class Transfer:
         """Copy each source, or with `recursive` what is under it, to the destination."""
         target = self._place(destination, changing=True)
         if destination == PIPE and (self._recursive or self._move):
-            raise InvalidInput("only single objects can be copied to standard output; give a folder")
-        if len(sources) > 1 and not (target.is_folder() or self._recursive or destination == PIPE):
+            raise InvalidInput("standard output takes only a plain copy, without -r; give a path, or use `stoker cat`")
+        several = len(sources) > 1 and destination != PIPE
+        if several and not (target.is_folder() or self._recursive):
             raise InvalidInput(f"several sources need a folder as the destination; write {destination}/")
-        for text in sources:
-            with closing(self._place(text, changing=self._move)) as source:
-                if isinstance(source, Folder) and isinstance(target, Folder):
-                    raise InvalidInput(f"neither {text} nor {destination} is in a store; write stoker://bucket/key")
-                self._transfer(source, target, into=target.is_folder() or (len(sources) > 1 and destination != PIPE))
+        with ExitStack() as stack:
+            places = [stack.enter_context(closing(self._place(text, changing=self._move))) for text in sources]
+            if isinstance(target, Folder) and (local := [place for place in places if isinstance(place, Folder)]):
+                raise InvalidInput(
+                    f"neither {local[0].describe('')} nor {destination} is in a store; write stoker://bucket/key"
+                )
+            into = several or target.is_folder()
+            if several or (self._move and _same_bucket(places[0], target)):
+                self._check_landings(places, target, into=into)
+            for source in places:
+                self._transfer(source, target, into=into)
 
     def _place(self, text: str, *, changing: bool) -> Place:
         if "://" in text or text.startswith("stoker:"):
@@ -61,20 +81,29 @@ class Transfer:
             raise InvalidInput("a path cannot be empty; write . for this folder")
         return Folder(text, store=self._store.location, durable=self._move)
 
-    def _transfer(self, source: Place, target: Place, *, into: bool) -> None:
-        def name(entry: Entry) -> str:
-            if entry.name or not into:
-                return entry.name
-            if not source.leaf:
-                raise InvalidInput(f"{source.describe('')} has no name of its own; give the destination one")
-            return source.leaf
+    def _check_landings(self, sources: list[Place], target: Place, *, into: bool) -> None:
+        """Before anything changes: no two entries may land on one name, and no move on what is still to be moved."""
+        moving = [source for source in sources if self._move and _same_bucket(source, target)]
+        objects = {source.describe("") for source in moving}
+        folders = tuple(source.describe("?")[:-1] for source in moving if self._recursive)
+        origins: dict[str, str] = {}
+        for source in sources:
+            for entry in source.entries(self._recursive, Summary()):
+                origin, landing = source.describe(entry.name), target.describe(_name(source, entry, into))
+                if len(sources) > 1 and (other := origins.setdefault(landing, origin)) is not origin:
+                    raise InvalidInput(
+                        f"{other} and {origin} would both become {landing}; send them to different folders"
+                    )
+                if landing != origin and (landing in objects or landing.startswith(folders)):
+                    raise InvalidInput(f"{origin} would move into the source, as {landing}; go by way of another name")
 
+    def _transfer(self, source: Place, target: Place, *, into: bool) -> None:
+        name = partial(_name, source, into=into)
         entries = source.entries(self._recursive, self._summary)
         if self._dry_run:
             for entry in entries:
                 self._summary.done(f"{source.describe(entry.name)} to {target.describe(name(entry))}", entry.size or 0)
-        elif isinstance(source, Objects) and isinstance(target, Objects) and source.url.bucket == target.url.bucket:
-            self._check_overlap(source.url, target.url)
+        elif isinstance(source, Objects) and isinstance(target, Objects) and _same_bucket(source, target):
             # A rename's message holds two keys and the metadata.
             weighed = ((e, 300 + 3 * len(target.key(name(e)) + e.identity.key) + len(str(e.metadata))) for e in entries)
             for batch in _batches(weighed, MAX_TRANSACTION_OBJECTS // 2, _RENAME_MESSAGE_BYTES):
@@ -84,22 +113,6 @@ class Transfer:
                 copied = self._carry(source, target, [(name(entry), entry) for entry in batch])
                 if self._move:
                     source.remove(copied, self._summary)
-
-    def _check_overlap(self, source: Url, target: Url) -> None:
-        """A move must not write where it has yet to read."""
-        if not (self._move and self._recursive):
-            return
-        view = self._store.bucket(source.bucket)
-        if target.folder.startswith(source.folder):
-            landing_inside = source.folder
-        elif source.folder.startswith(target.folder):
-            landing_inside = source.folder + source.folder.removeprefix(target.folder)
-        else:
-            return
-        if any(view.list(landing_inside, delimiter="/")):
-            raise InvalidInput(
-                f"moving {source} to {target} would move objects into the source; go by way of another name"
-            )
 
     def _share(self, source: Objects, target: Objects, named: list[tuple[str, Entry]]) -> None:
         """Within a bucket no bytes move, and a batch is one commit."""
@@ -154,8 +167,8 @@ class Transfer:
                     writer.write(self._buffer[:count])
                     summary.streaming_bytes += count
             return summary.streaming_bytes
-        except Skipped as skipped:
-            return skipped
+        except (Skipped, Corrupt) as error:
+            return Skipped(str(error))
         finally:
             summary.streaming_bytes = 0
 

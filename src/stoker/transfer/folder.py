@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -46,8 +47,9 @@ class Folder:
         self._path = Path(text)
         self._store = Path(store).resolve()
         self._durable = durable
+        self._old_folders = {folder for folder in Path(os.path.realpath(text)).parents if durable and folder.exists()}
         self._moved_from: set[Path] = set()
-        if text != PIPE and self._path.resolve().is_relative_to(self._store):
+        if text != PIPE and Path(os.path.realpath(text)).is_relative_to(self._store):
             raise InvalidInput(f"{text} is inside the store's own directory; give a path outside it")
 
     @property
@@ -159,6 +161,8 @@ class Folder:
             partial = path.with_name(f".stoker-{os.urandom(8).hex()}.part")
             try:
                 with partial.open("xb") as file:
+                    with suppress(FileNotFoundError):
+                        shutil.copymode(path, partial)
                     yield file
                 if self._durable:
                     _sync(partial)
@@ -167,8 +171,10 @@ class Folder:
                 partial.unlink(missing_ok=True)
                 raise
             if self._durable:
-                for folder in path.resolve().parents[: name.count("/") + 2]:
+                for folder in path.resolve().parents:  # up to one that was there before, and so is durable
                     _sync(folder)
+                    if folder in self._old_folders:
+                        break
 
     def _target(self, name: str) -> Path:
         """Where a key goes, with its folder made. Keys are not paths, so some have no place here."""

@@ -9,7 +9,7 @@ from stoker.client.bucket import Bucket
 from stoker.client.store import Store, bucket_of, view_of
 from stoker.client.urls import Url
 from stoker.client.view import Prefix, View
-from stoker.errors import Conflict, InvalidInput, NoSpace, NotFound
+from stoker.errors import Conflict, Corrupt, InvalidInput, NoSpace, NotFound
 from stoker.format.limits import check_key
 from stoker.format.plan import ObjectInfo
 from stoker.transfer.place import Entry, Reader, Skipped, Summary, Writer
@@ -43,6 +43,7 @@ class Objects:
         self._store = store
         self.url = url
         self._view = view_of(store, url)
+        self._pinned = False
 
     @cached_property
     def bucket(self) -> Bucket:
@@ -62,8 +63,10 @@ class Objects:
         return str(self.url.with_key(self.key(name)))
 
     def entries(self, recursive: bool, summary: Summary) -> Iterator[Entry]:
-        with suppress(NoSpace):  # a full disk is just when people need to copy their data off it
-            self._view = self._view.pin(self.url.key)
+        if not self._pinned:
+            self._pinned = True
+            with suppress(NoSpace):  # a full disk is just when people need to copy their data off it
+                self._view = self._view.pin(self.url.key)
         folder, found = self.url.folder, False
         for info in self._view.list(folder) if recursive else ():
             found = True
@@ -76,7 +79,11 @@ class Objects:
             yield Entry("", info.size, info, info.metadata)
 
     def read(self, entries: Sequence[Entry]) -> list[bytes | Skipped]:
-        return list(self._view.get_many(entry.identity.key for entry in entries))
+        try:
+            return list(self._view.get_many(entry.identity.key for entry in entries))
+        except Corrupt as error:  # the others can still be saved
+            half = len(entries) // 2
+            return self.read(entries[:half]) + self.read(entries[half:]) if half else [Skipped(str(error))]
 
     def reader(self, entry: Entry) -> AbstractContextManager[Reader]:
         return self._view.open(entry.identity.key)

@@ -1,7 +1,7 @@
 """Page-aligned buffers that are used again, because touching fresh memory costs more than filling it."""
 
+import itertools
 import mmap
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,16 +18,15 @@ class BufferPool:
 
     def __init__(self, idle_bytes: int) -> None:
         self._idle_bytes = idle_bytes
-        self._idle: list[memoryview] = []  # oldest first
-        self._lock = threading.Lock()
+        self._idle: dict[int, memoryview] = {}  # oldest first; whoever pops a buffer owns it, so there is no lock
+        self._tickets = itertools.count()
 
     def take(self, size: int) -> memoryview:
         """A buffer of at least `size` bytes, with anything in it."""
         capacity = _capacity(size)
-        with self._lock:
-            for at in reversed(range(len(self._idle))):
-                if capacity <= len(self._idle[at]) <= 2 * capacity:
-                    return self._idle.pop(at)
+        for ticket, buffer in reversed(self._idle.copy().items()):
+            if capacity <= len(buffer) <= 2 * capacity and self._idle.pop(ticket, None) is buffer:
+                return buffer
         memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)  # a shared one would be shared across fork
         with suppress(OSError, AttributeError):  # not every kernel has huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -35,10 +34,14 @@ class BufferPool:
 
     def give(self, buffer: memoryview) -> None:
         """Hand back what `take` returned, or a slice of it, once nothing else will touch it."""
-        with self._lock:
-            self._idle.append(memoryview(buffer.obj))
-            while sum(map(len, self._idle)) > self._idle_bytes:
-                del self._idle[0]
+        self._idle[next(self._tickets)] = memoryview(buffer.obj)
+        idle = self._idle.copy()
+        excess = sum(map(len, idle.values())) - self._idle_bytes
+        for ticket, oldest in idle.items():
+            if excess <= 0:
+                break
+            self._idle.pop(ticket, None)
+            excess -= len(oldest)
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[memoryview]:

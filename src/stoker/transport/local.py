@@ -6,7 +6,7 @@ from typing import Any
 from stoker.errors import StokerError, Unavailable
 from stoker.transport.buffers import BufferPool
 from stoker.transport.service import NO_PAYLOAD, Call, Service, decode_request, read_range
-from stoker.transport.wire import HEADER_BYTES, encode_message
+from stoker.transport.wire import HEADER_BYTES, Failure, encode_message
 
 
 class LocalTransport:
@@ -21,7 +21,7 @@ class LocalTransport:
             try:
                 self._run(call)
             except StokerError as error:
-                call.error = error
+                call.error = Failure.of(error).error()  # with no traceback, whose frames would keep files open
 
     def _run(self, call: Call[Any]) -> None:
         service = self._services.get(call.address)

@@ -12,7 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from stoker.errors import AccessDenied, InvalidInput, StokerError
@@ -25,13 +25,19 @@ from stoker.transport.wire import HEADER_BYTES, Failure, Header, damaged, decode
 _log = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 8192
-_MAX_PAYLOADS = 16  # being received or handled at once; others wait in their sockets
+_MAX_PAYLOADS = 16  # large ones being received or handled at once; others wait in their sockets
 _SILENCE_SECONDS = 120  # a peer that neither sends nor receives for this long is dropped
+_STALLED_SECONDS = 5  # sooner, in the middle of a payload, since others may be waiting for its turn
 _ANONYMOUS_BYTES = 4096
 _SENDFILE_BYTES = 32 * 1024  # below this, gathering ranges into one send is cheaper
 _GATHER_BYTES = 256 * 1024
 
 _length = operator.itemgetter(2)
+
+
+def _set_timeout(connection: socket.socket, option: int, seconds: int) -> None:
+    """Unlike `settimeout`, this costs no poll before each call."""
+    connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
 
 
 def _receive_into(connection: socket.socket, target: memoryview) -> None:
@@ -123,8 +129,8 @@ class Server:
         with connection, suppress(OSError):
             try:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # unlike settimeout, costs no poll
-                    connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _SILENCE_SECONDS, 0))
+                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                    _set_timeout(connection, option, _SILENCE_SECONDS)
                 while True:
                     self._answer(connection, decode_header(_receive(connection, HEADER_BYTES)))
             except StokerError as error:  # not a header, so there is no telling where the next message starts
@@ -153,8 +159,10 @@ class Server:
         data = _receive(connection, header.token_bytes + header.body_bytes - unread)
         try:
             claims = self._service.authenticate(data[: header.token_bytes])
-            if claims is None and (unread or header.payload_bytes):
+            if unread and not claims:
                 raise AccessDenied("the request has no token; connect with a key")
+            if header.payload_bytes and not (claims and claims.lease):
+                raise AccessDenied("the request has no token with a lease, which sending data takes")
         except StokerError:
             _discard(connection, unread + header.payload_bytes)
             raise
@@ -162,8 +170,11 @@ class Server:
             data += _receive(connection, unread)
         if not header.payload_bytes:
             return self._handle(header, data, claims, NO_PAYLOAD)
-        with self._payloads, self._buffers.borrow(header.payload_bytes) as payload:
+        turn = self._payloads if header.payload_bytes > _GATHER_BYTES else nullcontext()
+        with turn, self._buffers.borrow(header.payload_bytes) as payload:
+            _set_timeout(connection, socket.SO_RCVTIMEO, _STALLED_SECONDS)
             _receive_into(connection, payload)
+            _set_timeout(connection, socket.SO_RCVTIMEO, _SILENCE_SECONDS)
             return self._handle(header, data, claims, payload)
 
     def _handle(

@@ -181,7 +181,7 @@ class TcpTransport:
         except OSError as error:
             call.error = Unavailable(f"cannot reach {call.address}: {error.strerror or error}")
         except StokerError as error:
-            call.error = error
+            call.error = Failure.of(error).error()  # with no traceback, whose frames would keep buffers exported
         finally:
             if connection:
                 connection.close()

@@ -16,7 +16,14 @@ _MAGIC = b"STKR"
 _HEADER = struct.Struct("<4sB?HIII")
 HEADER_BYTES = _HEADER.size
 
-_encode = msgspec.msgpack.Encoder().encode
+
+def _plain(value: object) -> str:
+    if isinstance(value, str):  # such as NumPy's
+        return str.__str__(value)
+    raise TypeError(f"{value!r:.60} is not a plain value")
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
 class Header(msgspec.Struct, gc=False):
