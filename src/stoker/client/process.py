@@ -17,7 +17,7 @@ from stoker.transport.buffers import BufferPool
 
 T = TypeVar("T")
 
-_WORKERS = 8  # a disk merges the syncs of chunks that arrive together; with 4, writes ran a fifth slower
+_WORKERS = 16  # a disk merges the syncs of chunks that arrive together; with 4, writes ran a quarter slower
 _QUEUED_TASKS = 2  # each holds a block, so these and the workers bound the bytes in flight
 _IDLE_BUFFER_BYTES = 192 * 2**20
 _RENEW_SECONDS = 300

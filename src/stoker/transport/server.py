@@ -96,7 +96,7 @@ def _send_ranges(connection: socket.socket, message: bytes, ranges: Sequence[Fil
 class Server:
     def __init__(self, service: Service, host: str, port: int) -> None:
         self._service = service
-        self._buffers = BufferPool(idle_bytes=64 * 2**20)
+        self._buffers = BufferPool(idle_bytes=128 * 2**20)
         self._connections = threading.Semaphore(_MAX_CONNECTIONS)
         self._payloads = threading.Semaphore(_MAX_PAYLOADS)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

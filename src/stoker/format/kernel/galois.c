@@ -88,14 +88,17 @@ AVX2 INLINE size_t rows_avx2(const galois_product *p, size_t i, size_t stop, con
                 tables[c][r][half] = _mm256_broadcastsi128_si256(
                     _mm_loadu_si128((const __m128i *)nibbles[p->matrix[c][r]][half]));
 
-    /* A whole cache line at a time, as two vectors that share each table. */
-    for (; i + 64 <= stop; i += 64) {
-        __m256i sums[GROUP_ROWS][2];
+    /* As many vectors at a time as there are registers for, so that each table is loaded once for all of them. */
+    const int vectors = rows <= 2 ? 4 : 2;
+    for (; i + 32 * vectors <= stop; i += 32 * vectors) {
+        __m256i sums[GROUP_ROWS][4];
         for (int r = 0; r < rows; r++)
-            sums[r][0] = sums[r][1] = _mm256_setzero_si256();
+            for (int v = 0; v < vectors; v++)
+                sums[r][v] = _mm256_setzero_si256();
         for (int c = 0; c < columns; c++) {
-            __builtin_prefetch(p->sources[c] + i + PREFETCH_BYTES);
-            for (int v = 0; v < 2; v++) {
+            for (int v = 0; v < vectors; v++) {
+                if (v % 2 == 0)
+                    __builtin_prefetch(p->sources[c] + i + 32 * v + PREFETCH_BYTES);
                 __m256i x = _mm256_loadu_si256((const __m256i *)(p->sources[c] + i) + v);
                 __m256i low = _mm256_and_si256(x, mask), high = _mm256_and_si256(_mm256_srli_epi64(x, 4), mask);
                 for (int r = 0; r < rows; r++)
@@ -105,7 +108,7 @@ AVX2 INLINE size_t rows_avx2(const galois_product *p, size_t i, size_t stop, con
             }
         }
         for (int r = 0; r < rows; r++)
-            for (int v = 0; v < 2; v++)
+            for (int v = 0; v < vectors; v++)
                 _mm256_storeu_si256((__m256i *)(p->targets[r] + i) + v, sums[r][v]);
     }
     return i;
