@@ -80,7 +80,7 @@ def _expect(found: int, wanted: int) -> None:
 
 
 class Suite:
-    """One round of every workload. Reads are warm: they follow one unmeasured pass over the same objects."""
+    """One round of every workload. Reads and large writes are warm: each follows an unmeasured pass."""
 
     def __init__(
         self, target: Target, prefix: str, scale: float = 1, cpu_seconds: Callable[[], float] = time.process_time
@@ -100,6 +100,7 @@ class Suite:
 
     def write_large(self) -> list[Figure]:
         data, size = _noise(), len(self._large) * LARGE_BYTES
+        self._target.put_large([f"{self._prefix}warm-up/{lane}" for lane in range(LARGE_IN_FLIGHT)], data)
         return self._timed(
             "Write 64 MiB objects", "MB/s", size / 1e6, size, lambda: self._target.put_large(self._large, data)
         )

@@ -116,7 +116,7 @@ def rb(bucket: str, force: bool, dry_run: bool) -> None:
 
 
 @click.command()
-@click.option("--scale", type=click.FloatRange(0.01, 100), default=0.25, show_default=True, help="1 writes 1.3 GB.")
+@click.option("--scale", type=click.FloatRange(0.01, 100), default=0.25, show_default=True, help="1 writes 1.6 GB.")
 @json_option
 def bench(scale: float, as_json: bool) -> None:
     """Measure the store from this host, in a temporary bucket."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
 from stoker.errors import StokerError
+from stoker.format._kernel import new_bytes
 from stoker.metrics import Counters
 from stoker.transport.buffers import BufferPool
 
@@ -115,10 +116,20 @@ class Renewer:
             self.renew_all()
 
 
+def _keep_freed_batches() -> None:
+    """Stop glibc from handing each dropped batch back to the kernel, which halves the speed of `get_many`.
+
+    Once a large allocation has been freed, glibc keeps twice that much heap. This is its largest such size.
+    The memory is never touched, and a user's own MALLOC_ settings still rule.
+    """
+    new_bytes(31 * 2**20)
+
+
 class Process:
     """What all of this process's stores share, so that one budget covers them."""
 
     def __init__(self) -> None:
+        _keep_freed_batches()
         self.buffers = BufferPool(_IDLE_BUFFER_BYTES)
         self.workers = Workers()
         self.renewer = Renewer()

@@ -29,7 +29,8 @@ class BufferPool:
                 return buffer
         memory = mmap.mmap(-1, capacity, flags=mmap.MAP_PRIVATE)  # a shared one would be shared across fork
         with suppress(OSError, AttributeError):  # not every kernel has huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            # Not for the tail, where a chunk's few kilobytes of header would cost a whole huge page.
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES)
         return memoryview(memory)
 
     def give(self, buffer: memoryview) -> None:
