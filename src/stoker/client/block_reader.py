@@ -6,6 +6,7 @@ table of CRCs, which the layout vouches for. Without it the caller must check th
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from stoker.client.access import Access
 from stoker.client.process import this_process
@@ -24,7 +25,7 @@ _NO_BYTES = memoryview(b"")
 
 def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[bytes, StokerError]:
     """Fill the spans. Returns, by block, why any could not be: Unavailable may pass, and Corrupt will not."""
-    failures: dict[bytes, StokerError] = {}
+    batches = []
     overhead = 2 * PAGE_BYTES if verify else 1024
     first = size = 0
     blocks = set()
@@ -32,9 +33,11 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[b
         size += len(target) + overhead
         blocks.add(layout.block)
         if size >= _BATCH_BYTES or len(blocks) == _BATCH_BLOCKS or at == len(spans):
-            failures |= _Batch(access, verify).read(spans[first:at])
+            batches.append(partial(_Batch(access, verify).read, spans[first:at]))
             first, size, blocks = at, 0, set()
-    return failures
+    if len(batches) == 1:
+        return batches[0]()
+    return {block: error for failures in this_process().workers.share(batches) for block, error in failures.items()}
 
 
 def _table_slice(table: bytes, offset: int, length: int) -> bytes:

@@ -5,9 +5,9 @@ import queue
 import threading
 import time
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
@@ -74,6 +74,36 @@ class Workers:
         else:
             future.add_done_callback(lambda _: self._room.release())
         return future
+
+    def share(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Run tasks in this thread and in one more, in no order. None is still running when this ends."""
+        pending = deque(tasks)
+        results: list[T] = []
+
+        def drain() -> None:
+            try:
+                while True:
+                    try:
+                        task = pending.popleft()
+                    except IndexError:
+                        return
+                    results.append(task())
+            finally:
+                pending.clear()
+
+        helper = None
+        if len(tasks) > 1:
+            with suppress(RuntimeError):  # the interpreter is exiting
+                helper = self._executor.submit(drain)
+        try:
+            drain()
+        finally:
+            if helper and not helper.cancel():  # cancelled if it never started, as when writes fill the pool
+                try:
+                    helper.result()
+                finally:
+                    wait([helper])  # also after Ctrl-C, since it is writing into the caller's buffer
+        return results
 
 
 class Renewable(Protocol):
