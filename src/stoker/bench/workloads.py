@@ -96,7 +96,7 @@ class Suite:
         self._small = keys("small", 10_000, BATCH_KEYS)
         self._medium = keys("medium", 2_048, BATCH_KEYS)
         self._single_reads = len(self._small) // 4
-        self._seconds = min(scale, 1.0)  # a read pass is repeated until it has taken this long
+        self._seconds = 3 * min(scale, 1.0)  # a read pass is repeated until it has taken this long
 
     def write_large(self) -> list[Figure]:
         data, size = _noise(), len(self._large) * LARGE_BYTES

@@ -35,11 +35,11 @@ class Context(Struct):
         """Returns how many rows were changed."""
         return self.db.execute(sql, parameters).rowcount
 
-    def rows_in(self, sql: str, values: list[Any], *parameters: object) -> list[Any]:
+    def rows_in(self, sql: str, values: list[bytes], *parameters: object) -> list[Any]:
         """The rows of a query whose last parameter is `IN ({})`, for any number of distinct `values`."""
         rows: list[Any] = []
         for at in range(0, len(values), _LIST_VALUES):
-            some = values[at : at + _LIST_VALUES]
+            some = list(map(bytearray, values[at : at + _LIST_VALUES]))  # for bytes, sqlite3 first seeks an adapter
             # Padded to a power of two, because preparing a statement costs more than running it.
             size = 1 << (len(some) - 1).bit_length()
             rows += self.db.execute(_with_list(sql, size), [*parameters, *some, *some[-1:] * (size - len(some))])

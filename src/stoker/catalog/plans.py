@@ -19,20 +19,21 @@ def get_plans(context: Context, request: GetPlans) -> Plans:
     keys = list(map(str.encode, request.keys))
     plans: dict[bytes, Plan] = {}
     blocks = set()
-    for key, version, size, crc, block, extent in context.rows_in(
-        """SELECT key, id, size, crc32c, block, extent FROM versions LEFT JOIN extents ON version = id AND position < ?
+    for key, version, size, crc, encoded in context.rows_in(
+        """SELECT key, id, size, crc32c, extent FROM versions LEFT JOIN extents ON version = id AND position < ?
         WHERE space = ? AND died > ? AND born <= ? AND size IS NOT NULL AND key IN ({}) ORDER BY key, died, position""",
-        [key for key in set(keys) if key.startswith(prefix)] if prefix else list(set(keys)),
+        [key for key in set(keys) if key.startswith(prefix)] if prefix else sorted(set(keys)),
         min(request.stop, PLAN_PAGE_BYTES),
         context.claims.bucket,
         sequence,
         sequence,
     ):
+        extent = encoded and _decode_extent(encoded)
         if key in plans:
-            plans[key].extents.append(_decode_extent(extent))
+            plans[key].extents.append(extent)
         else:
-            plans[key] = Plan(version, size, crc, 0, [_decode_extent(extent)] if extent else [])
-        blocks.add(block)
+            plans[key] = Plan(version, size, crc, 0, [extent] if extent else [])
+        blocks.add(getattr(extent, "block", None))
     return Plans(list(map(plans.get, keys)), _layouts(context, blocks))
 
 
@@ -59,5 +60,5 @@ def plan_range(context: Context, version: bytes, start: int, stop: int) -> Plan 
 
 
 def _layouts(context: Context, blocks: set[bytes | None]) -> dict[bytes, Layout]:
-    rows = context.rows_in("SELECT id, layout FROM blocks WHERE id IN ({})", list(blocks - {None}))
+    rows = context.rows_in("SELECT id, layout FROM blocks WHERE id IN ({})", list(filter(None, blocks)))
     return {block: _decode_layout(layout) for block, layout in rows}

@@ -76,6 +76,9 @@ def _send_ranges(connection: socket.socket, message: bytes, ranges: Sequence[Fil
     used, capacity = len(message), len(buffer)
     buffer[:used] = message
     for file, offset, length in ranges:
+        if length < _SENDFILE_BYTES and used + length <= capacity:
+            read_range(file, offset, buffer[used : (used := used + length)])
+            continue
         done = 0
         if length >= _SENDFILE_BYTES and file:
             if used:
