@@ -16,6 +16,7 @@ class Pin:
         self._access = access
         self.hold = access().call(CreatePin(new_id(), prefix, within))
         self._owner: int | None = os.getpid()
+        self._released = False
         self._renewing: ProcessLocal[None] = ProcessLocal()
         self.use()
 
@@ -24,12 +25,13 @@ class Pin:
         self._renewing.get(lambda: this_process().renewer.keep(self))
 
     def keep_alive(self) -> None:
-        self._access().call(RenewPin(self.hold.id), 0)
+        if not self._released:  # or a store that has since been closed would be opened again
+            self._access().call(RenewPin(self.hold.id), 0)
 
     def release(self) -> None:
         """End the pin, unless this is a copy. If the catalog cannot be told, the pin lapses by itself."""
-        if self._owner == os.getpid():
-            self._owner = None
+        if self._owner == os.getpid() and not self._released:
+            self._released = True
             with suppress(StokerError):
                 self._access().call(ReleasePin(self.hold.id), 0)
 
