@@ -12,7 +12,7 @@ from stoker.client.access import Access
 from stoker.client.process import this_process
 from stoker.client.rebuild import AVOIDED, BadPage, Piece, Rebuild, Span, split_spans
 from stoker.errors import Corrupt, StaleToken, StokerError
-from stoker.format.checksum import CRC_BYTES, PAGE_BYTES, crc32c, page_count, page_table
+from stoker.format.checksum import PAGE_BYTES, crc32c, page_table, table_slice
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader, header_length
 from stoker.node.messages import ReadChunks
 from stoker.transport.service import Call
@@ -38,10 +38,6 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[b
     if len(batches) == 1:
         return batches[0]()
     return {block: error for failures in this_process().workers.share(batches) for block, error in failures.items()}
-
-
-def _table_slice(table: bytes, offset: int, length: int) -> bytes:
-    return table[page_count(offset) * CRC_BYTES : page_count(offset + length) * CRC_BYTES]
 
 
 class _Batch:
@@ -129,9 +125,7 @@ class _Batch:
         return failures
 
     def _matches_block(self, piece: Piece) -> bool:
-        return page_table(piece.target) == _table_slice(
-            self._tables[piece.layout.block], piece.start, len(piece.target)
-        )
+        return page_table(piece.target) == table_slice(self._tables[piece.layout.block], piece.start, len(piece.target))
 
     def _fetch(self, pieces: list[Piece]) -> bool:
         """Fill each piece or give it an error. Returns whether all were filled."""
@@ -161,7 +155,7 @@ class _Batch:
             elif self._verify:
                 try:
                     table = tables[chunk] = tables.get(chunk) or self._own_table(piece, headers[chunk])
-                    if page_table(piece.target) != _table_slice(table, piece.offset, len(piece.target)):
+                    if page_table(piece.target) != table_slice(table, piece.offset, len(piece.target)):
                         raise BadPage("a page of the chunk fails its checksum")
                 except Corrupt as error:
                     piece.error = error.with_traceback(None)

@@ -20,6 +20,11 @@ def page_table(data: memoryview) -> bytes:
     return struct.pack(f"<{len(crcs)}I", *crcs)
 
 
+def table_slice(table: bytes, offset: int, length: int) -> bytes:
+    """The part of a page table for a range that starts on a page boundary."""
+    return table[page_count(offset) * CRC_BYTES : page_count(offset + length) * CRC_BYTES]
+
+
 def _times(a: int, b: int) -> int:
     product = 0
     for bit in range(31, -1, -1):

@@ -6,7 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from stoker.errors import Corrupt
-from stoker.format.checksum import CRC_BYTES, PAGE_BYTES, crc32c, page_count
+from stoker.format.checksum import CRC_BYTES, PAGE_BYTES, crc32c, page_count, table_slice
 from stoker.format.ids import Id
 from stoker.format.layout import MAX_BLOCK_BYTES, MAX_K, MAX_M, chunk_range, fitting_k, stride_of
 
@@ -49,8 +49,7 @@ class ChunkHeader(Struct, frozen=True):
         """The CRC of each page of this chunk."""
         if is_parity(self.k, self.index):
             return self.parity_table
-        start, length = chunk_range(self.length, self.k, self.index)
-        return self.block_table[page_count(start) * CRC_BYTES : page_count(start + length) * CRC_BYTES]
+        return table_slice(self.block_table, *chunk_range(self.length, self.k, self.index))
 
     def encode(self) -> bytes:
         ids = self.store, self.bucket, self.block, self.chunk
