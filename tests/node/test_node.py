@@ -141,7 +141,7 @@ def test_after_a_failed_sync_it_only_reads(rig):
     rig.disk.failing["sync"] = errno.EIO
     with pytest.raises(Unavailable):
         rig.write(2, b"lost")
-    with pytest.raises(Unavailable, match="since a sync failed"):
+    with pytest.raises(Unavailable, match="since its disk failed"):
         rig.write(3, b"next")
     assert rig.read((1, 0, 4))[1] == [b"kept"]
 

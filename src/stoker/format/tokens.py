@@ -1,7 +1,9 @@
 """Short-lived signed tokens. The catalog signs them; everyone else holds only the public key."""
 
+import hashlib
 import hmac
 import os
+from collections.abc import Sequence
 from enum import StrEnum
 
 import msgspec
@@ -23,12 +25,14 @@ class Right(StrEnum):
     NODE = "node"
     READ = "read"  # in the token's bucket
     WRITE = "write"  # likewise; with a lease, also creates chunks
+    KEEP = "keep"  # likewise, even once the bucket is deleted; also moves its blocks
+    DELETE = "delete"  # a warrant: one node may delete the chunks that the digest names
 
     def grants(self, needed: "Right") -> bool:
-        return self is needed or _INCLUDES.get(self) is needed
+        return self is needed or needed in _INCLUDES.get(self, ())
 
 
-_INCLUDES = {Right.ADMIN: Right.MEMBER, Right.WRITE: Right.READ}
+_INCLUDES = {Right.ADMIN: {Right.MEMBER}, Right.WRITE: {Right.READ}, Right.KEEP: {Right.WRITE, Right.READ}}
 
 
 class Claims(msgspec.Struct, array_like=True, frozen=True):
@@ -38,6 +42,7 @@ class Claims(msgspec.Struct, array_like=True, frozen=True):
     access_key: str = ""
     bucket: bytes = b""
     lease: bytes = b""
+    digest: bytes = b""
 
 
 class Signer:
@@ -84,6 +89,11 @@ class Verifier:
 def answer(challenge: bytes, secret_key: str) -> bytes:
     """Proof of holding `secret_key` that does not reveal it."""
     return hmac.digest(secret_key.encode(errors="replace"), b"stoker login 1" + challenge, "sha256")
+
+
+def digest_of(node: bytes, chunks: Sequence[bytes]) -> bytes:
+    """What ties a warrant to exactly these chunks of this node."""
+    return hashlib.sha256(node + b"".join(chunks)).digest()
 
 
 def new_access_key() -> str:

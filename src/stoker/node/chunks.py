@@ -6,20 +6,33 @@ renamed, and its directory synced, and only then acknowledged.
 
 import errno
 import os
+import re
 import resource
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
-from stoker.errors import Conflict, Corrupt, NoSpace, NotFound, Unavailable, from_os_error
+from stoker.errors import Conflict, Corrupt, NoSpace, NotFound, StokerError, Unavailable, from_os_error
 from stoker.format.checksum import crc32c
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader
+from stoker.format.layout import CHUNK_BYTES
 from stoker.node.disk import Disk
+from stoker.node.messages import SHARDS
 from stoker.transport.service import OpenFile
 
 # Left free so that a catalog on the same disk can still record deletes and pins.
 _RESERVE_BYTES = 256 * 2**20
 _RESERVE_SHARE = 0.05
+_FULL_SECONDS = 30  # how long a refusal counts: a quota does not show as a lack of free space
+# In an embedded store another process may delete a chunk, and its space is freed only once we close it too.
+_OPEN_SECONDS = 60
+
+Condition = Literal["good", "full", "failing"]
+
+_NAME = re.compile(r"([0-9a-f]{32})(\.part)?")
 
 
 class ChunkFiles:
@@ -28,35 +41,56 @@ class ChunkFiles:
         self._root = root
         self._disk = disk
         self._synced_directories: set[Path] = set()
-        self._sync_error: OSError | None = None
+        self._failure: OSError | None = None
+        self._full_until = 0.0
+        self._close_at = time.monotonic() + _OPEN_SECONDS
         self._open: dict[bytes, tuple[OpenFile, bytes]] = {}
         self._open_limit = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 // sharing, 16384))
         self._open_lock = threading.Lock()
 
     def path(self, chunk: bytes) -> Path:
         # Without the id's last byte, so that chunks written together share a directory and its syncs.
-        return self._root / f"{crc32c(chunk[:-1]) % 256:02x}" / chunk.hex()
+        return self._shard(crc32c(chunk[:-1]) % SHARDS) / chunk.hex()
+
+    def _shard(self, number: int) -> Path:
+        return self._root / f"{number:02x}"
+
+    def refusal(self, size: int = CHUNK_BYTES) -> StokerError | None:
+        """Why a chunk of this size would be refused now."""
+        if self._failure:
+            return Unavailable(
+                f"{self._root} takes no writes since its disk failed ({self._failure.strerror}); "
+                "check the disk, then restart its node"
+            )
+        free, total = self._disk.space(self._root.parent)
+        if free - size < min(_RESERVE_BYTES, total * _RESERVE_SHARE):
+            return NoSpace(f"the disk holding {self._root} is full; free some space or add a node")
+        return None
+
+    def condition(self) -> Condition:
+        if self._failure:
+            return "failing"
+        return "full" if time.monotonic() < self._full_until or self.refusal() else "good"
 
     def write(self, chunk: bytes, content: memoryview) -> None:
         """Durably store a chunk's file. Repeating a write is harmless; changing a chunk is a Conflict."""
-        if self._sync_error:
-            raise Unavailable(
-                f"{self._root} takes no writes since a sync failed ({self._sync_error.strerror}); "
-                "check the disk, then restart its node"
-            )
         path = self.path(chunk)
-        try:
-            free, total = self._disk.space(self._root)
-            if free - len(content) < min(_RESERVE_BYTES, total * _RESERVE_SHARE):
-                raise NoSpace(f"the disk holding {self._root} is full; free some space or add a node")
-            if path.parent not in self._synced_directories:
-                self._disk.make_directory(path.parent)
-                self._sync(self._root)
-                self._synced_directories.add(path.parent)
+        with self._changing(f"write {path}"):
+            if refusal := self.refusal(len(content)):
+                raise refusal
+            if path.parent not in self._synced_directories or not path.parent.is_dir():
+                self._make_shard(path.parent)
             self._write_once(path, content)
-            self._sync(path.parent)
-        except OSError as error:
-            raise from_os_error(error, f"write {path}") from error
+            self._disk.sync_directory(path.parent)
+        self._full_until = 0
+
+    def _make_shard(self, shard: Path) -> None:
+        if not self._root.is_dir():  # it was removed with the chunks, which repair will write back
+            self._disk.make_directory(self._root)
+            self._disk.sync_directory(self._root.parent)
+        self._disk.make_directory(shard)
+        self._disk.sync_directory(self._root)
+        self._synced_directories.add(shard)
 
     def _write_once(self, path: Path, content: memoryview) -> None:
         partial = path.with_suffix(".part")
@@ -71,45 +105,106 @@ class ChunkFiles:
                 self._disk.remove(partial)
             else:
                 self._disk.write(file, content)
-                self._sync(file)
+                self._disk.sync(file)
                 self._disk.rename(partial, path)
         except BaseException:
             with suppress(OSError):
                 self._disk.remove(partial)
             raise
 
-    def _sync(self, target: OpenFile | Path) -> None:
+    def delete(self, chunks: list[bytes]) -> None:
+        """Durably remove chunks, finished or not. One that is not there is no error."""
+        paths = list(map(self.path, chunks))
+        with self._changing(f"delete chunks in {self._root}"):
+            for chunk, path in zip(chunks, paths, strict=True):
+                self._disk.remove(path.with_suffix(".part"))
+                self._disk.remove(path)
+                self._close(chunk)
+            for shard in {path.parent for path in paths}:
+                with suppress(FileNotFoundError):
+                    self._disk.sync_directory(shard)  # or they could come back, after the catalog has forgotten them
+        self._full_until = 0
+
+    @contextmanager
+    def _changing(self, doing: str) -> Iterator[None]:
         try:
-            if isinstance(target, Path):
-                self._disk.sync_directory(target)
-            else:
-                self._disk.sync(target)
+            yield
         except OSError as error:
             # The kernel may have dropped the unwritten pages, so a later sync could succeed and mean nothing.
             # Running out of space or descriptors is different: it loses only the file that is being refused.
-            if error.errno in (errno.EIO, errno.EROFS):
-                self._sync_error = error
-            raise
+            if error.errno in (errno.EIO, errno.EROFS, errno.EUCLEAN):
+                self._failure = error
+                raise Unavailable(f"cannot {doing}: {error.strerror}; check the disk") from error
+            converted = from_os_error(error, doing)
+            if isinstance(converted, NoSpace):
+                self._full_until = time.monotonic() + _FULL_SECONDS
+            raise converted from error
+
+    def sizes(self, shards: Iterable[int]) -> dict[bytes, int]:
+        """Of every chunk in these shards, finished or not. An error never passes for an empty shard."""
+        sizes = {}
+        for shard in map(self._shard, shards):
+            try:
+                with suppress(FileNotFoundError), os.scandir(shard) as entries:
+                    for entry in entries:
+                        if name := _NAME.fullmatch(entry.name):
+                            with suppress(FileNotFoundError):  # just renamed or deleted
+                                sizes[bytes.fromhex(name[1])] = entry.stat().st_size
+            except OSError as error:
+                raise from_os_error(error, f"list {shard}") from error
+        return sizes
 
     def open(self, chunk: bytes) -> tuple[OpenFile, bytes]:
         """A chunk's file, and the bucket that it belongs to."""
-        return self._open.get(chunk) or self._open_file(chunk)
-
-    def _open_file(self, chunk: bytes) -> tuple[OpenFile, bytes]:
-        path = self.path(chunk)
-        try:
-            file = OpenFile(os.open(path, os.O_RDONLY))
-            header = ChunkHeader.decode(os.pread(file.fd, HEADER_BYTES, 0))
-        except FileNotFoundError:
-            raise NotFound("the chunk is missing") from None
-        except OSError as error:
-            if error.errno == errno.EIO:
-                raise Corrupt("the chunk cannot be read from its disk") from error
-            raise Unavailable(f"cannot read {path}: {error.strerror}") from error
-        if header.chunk != chunk:
-            raise Corrupt("the file holds another chunk")
+        if known := self._open.get(chunk):
+            return known
+        file, header = self._open_file(chunk, fresh=False)
         with self._open_lock:
             if len(self._open) >= self._open_limit:
                 del self._open[next(iter(self._open))]
             self._open[chunk] = file, header.bucket
         return file, header.bucket
+
+    def check(self, chunk: bytes) -> ChunkHeader:
+        """Forget all that is cached of a chunk, and check its header and length as they are on the disk."""
+        self._close(chunk)
+        return self._open_file(chunk, fresh=True)[1]
+
+    def close_stale(self) -> None:
+        if (now := time.monotonic()) > self._close_at:
+            self._close_at = now + _OPEN_SECONDS
+            with self._open_lock:
+                self._open = {chunk: known for chunk, known in self._open.items() if _has_name(known[0])}
+
+    def _close(self, chunk: bytes) -> None:
+        with self._open_lock:
+            self._open.pop(chunk, None)
+
+    def _open_file(self, chunk: bytes, *, fresh: bool) -> tuple[OpenFile, ChunkHeader]:
+        path = self.path(chunk)
+        try:
+            file = OpenFile(os.open(path, os.O_RDONLY))
+            if fresh:
+                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            stored = os.pread(file.fd, HEADER_BYTES, 0)
+            header = ChunkHeader.decode(stored)
+            if fresh and stored != header.encode():
+                raise Corrupt("the chunk's header is damaged")
+            if fresh and os.fstat(file.fd).st_size != HEADER_BYTES + header.chunk_length:
+                raise Corrupt("the chunk has the wrong length")
+        except FileNotFoundError:
+            raise NotFound("the chunk is missing") from None
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EUCLEAN, errno.EBADMSG):
+                raise Corrupt("the chunk cannot be read from its disk") from error
+            raise Unavailable(f"cannot read {path}: {error.strerror}") from error
+        if header.chunk != chunk:
+            raise Corrupt("the file holds another chunk")
+        return file, header
+
+
+def _has_name(file: OpenFile) -> bool:
+    try:
+        return os.fstat(file.fd).st_nlink > 0
+    except OSError:
+        return False

@@ -4,10 +4,16 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from stoker.format.chunk import ChunkHeader
 from stoker.format.ids import Id
 from stoker.format.limits import MAX_MESSAGE_BYTES
 from stoker.transport.service import Request
 
+SHARDS = 256  # directories that a node spreads its chunks over
+MAX_BATCH_CHUNKS = 4096
+
+_Chunks = Annotated[list[Id], Meta(max_length=MAX_BATCH_CHUNKS)]
+_Shard = Annotated[int, Meta(ge=0, le=SHARDS)]
 _Size = Annotated[int, Meta(ge=0, le=MAX_MESSAGE_BYTES)]
 
 
@@ -25,3 +31,26 @@ class ReadChunks(Request[dict[Id, str]]):
 
     node: Id
     ranges: list[tuple[Id, _Size, _Size]]
+    fresh: bool = False  # from the disk, not from files that are open or pages that are cached
+
+
+class ListChunks(Request[dict[Id, int]]):
+    """The size of each chunk, finished or not, in the shards from `first` up to `stop`."""
+
+    node: Id
+    first: _Shard
+    stop: _Shard
+
+
+class ReadHeaders(Request[list[ChunkHeader]]):
+    """The headers of those of the chunks that are whole."""
+
+    node: Id
+    chunks: _Chunks
+
+
+class DeleteChunks(Request[None]):
+    """The token must be the catalog's warrant for just these. The reply means that they are durably gone."""
+
+    node: Id
+    chunks: _Chunks

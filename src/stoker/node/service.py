@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -10,13 +12,15 @@ from stoker.errors import AccessDenied, Corrupt, InvalidInput, NotFound, Unavail
 from stoker.format.checksum import page_table
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader
 from stoker.format.ids import new_id
-from stoker.format.tokens import Claims, Right, Verifier
+from stoker.format.tokens import Claims, Right, Verifier, digest_of
 from stoker.node.chunks import ChunkFiles
 from stoker.node.disk import Disk
-from stoker.node.messages import ReadChunks, WriteChunk
+from stoker.node.messages import DeleteChunks, ListChunks, ReadChunks, ReadHeaders, WriteChunk
 from stoker.transport.service import FileRange
 
 FORMAT = 1
+
+_Request = WriteChunk | ReadChunks | ListChunks | ReadHeaders | DeleteChunks
 
 
 class _Identity(msgspec.Struct):
@@ -52,7 +56,7 @@ def _identify(path: Path, store: bytes, disk: Disk) -> bytes:
 
 
 class Node:
-    requests = msgspec.msgpack.Decoder(WriteChunk | ReadChunks)
+    requests = msgspec.msgpack.Decoder(_Request)
 
     def __init__(
         self,
@@ -81,27 +85,37 @@ class Node:
     def authenticate(self, token: bytes) -> Claims:
         if not token:
             raise AccessDenied("this is the address of a node; connect to the catalog's")
-        claims = self._verifier.verify(token, self._clock())
-        if not claims.right.grants(Right.READ):
-            raise AccessDenied("a node takes only a bucket's tokens")
-        return claims
+        return self._verifier.verify(token, self._clock())
 
-    def handle(
-        self, request: WriteChunk | ReadChunks, claims: Claims | None, payload: memoryview
-    ) -> tuple[dict[bytes, str] | None, Sequence[FileRange]]:
+    def handle(self, request: _Request, claims: Claims | None, payload: memoryview) -> tuple[Any, Sequence[FileRange]]:
         assert claims
         if request.node != self.id:
             raise Unavailable("another node has taken over its address")
-        if isinstance(request, ReadChunks):
-            return self._read(request, claims)
-        self._write(claims, payload)
+        self.files.close_stale()
+        match request:
+            case ReadChunks() if claims.right.grants(Right.READ):
+                return self._read(request, claims)
+            case WriteChunk() if claims.right.grants(Right.WRITE):
+                self._write(claims, payload)
+            case ListChunks() if claims.right is Right.ADMIN:
+                return self.files.sizes(range(request.first, request.stop)), ()
+            case ReadHeaders() if claims.right is Right.ADMIN:
+                return self._headers(request.chunks), ()
+            case DeleteChunks() if claims.right is Right.DELETE and claims.digest == digest_of(self.id, request.chunks):
+                self.files.delete(request.chunks)
+            case _:
+                raise AccessDenied(f"the token does not allow {type(request).__name__} on this node")
         return None, ()
 
     def _read(self, request: ReadChunks, claims: Claims) -> tuple[dict[bytes, str], list[FileRange]]:
         problems: dict[bytes, str] = {}
         ranges: list[FileRange] = []
+        unchecked = {chunk for chunk, _, _ in request.ranges} if request.fresh else None
         for chunk, offset, length in request.ranges:
             try:
+                if unchecked and chunk in unchecked:
+                    unchecked.remove(chunk)
+                    self.files.check(chunk)
                 file, bucket = self.files.open(chunk)
             except (NotFound, Corrupt) as error:
                 problems[chunk] = str(error)
@@ -112,9 +126,16 @@ class Node:
             ranges.append((file, offset, length))
         return problems, ranges
 
+    def _headers(self, chunks: list[bytes]) -> list[ChunkHeader]:
+        headers = []
+        for chunk in chunks:
+            with suppress(NotFound, Corrupt):
+                headers.append(self.files.check(chunk))
+        return headers
+
     def _write(self, claims: Claims, payload: memoryview) -> None:
         header = ChunkHeader.decode(payload[:HEADER_BYTES])
-        if not (claims.right is Right.WRITE and claims.lease and header.chunk.startswith(claims.lease)):
+        if not (claims.lease and header.chunk.startswith(claims.lease)):
             raise AccessDenied("the chunk is not under the token's lease")
         if (header.store, header.bucket) != (claims.store, claims.bucket):
             raise AccessDenied("the chunk belongs to another bucket than the token")
