@@ -17,20 +17,23 @@ from stoker.errors import (
 
 if TYPE_CHECKING:
     from stoker.client.bucket import Bucket
+    from stoker.client.history import Change
     from stoker.client.store import Store, connect
     from stoker.client.transaction import Transaction
     from stoker.client.upload import Upload
     from stoker.client.view import Prefix, View
-    from stoker.format.plan import ObjectInfo
+    from stoker.format.plan import ObjectInfo, VersionInfo
 
 # Imported on first use, so that a program which only may use Stoker does not pay for it.
 _MODULES = {
     "Bucket": "client.bucket",
+    "Change": "client.history",
     "ObjectInfo": "format.plan",
     "Prefix": "client.view",
     "Store": "client.store",
     "Transaction": "client.transaction",
     "Upload": "client.upload",
+    "VersionInfo": "format.plan",
     "View": "client.view",
     "connect": "client.store",
 }
@@ -38,6 +41,7 @@ _MODULES = {
 __all__ = [
     "AccessDenied",
     "Bucket",
+    "Change",
     "Conflict",
     "Corrupt",
     "InvalidInput",
@@ -51,6 +55,7 @@ __all__ = [
     "Transaction",
     "Unavailable",
     "Upload",
+    "VersionInfo",
     "View",
     "connect",
 ]

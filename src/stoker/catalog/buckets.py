@@ -1,13 +1,45 @@
-"""Creating, opening, listing and deleting buckets."""
+"""Creating, configuring, opening, listing and deleting buckets."""
+
+import msgspec
 
 from stoker.catalog.context import Context
+from stoker.catalog.keeper_messages import KeepBucket, KeptBucket, ListKeptBuckets
 from stoker.catalog.keys import grant, require_key
-from stoker.catalog.messages import BucketInfo, CreateBucket, DeleteBucket, Grant, ListBuckets, OpenBucket
+from stoker.catalog.messages import (
+    BucketInfo,
+    ConfigureBucket,
+    CreateBucket,
+    DeleteBucket,
+    Grant,
+    ListBuckets,
+    OpenBucket,
+    Policy,
+    PolicyChange,
+)
 from stoker.catalog.nodes import all_nodes
-from stoker.catalog.placement import count_domains
+from stoker.catalog.placement import code_for, count_domains
+from stoker.catalog.schema import LIVE
 from stoker.errors import AccessDenied, Conflict, InvalidInput, NotFound
-from stoker.format.limits import check_bucket_name
+from stoker.format.limits import MAX_EXPIRY_RULES, check_bucket_name, check_prefix
 from stoker.format.tokens import Right
+
+
+def policy_of(encoded: bytes | None) -> Policy:
+    return msgspec.msgpack.decode(encoded, type=Policy) if encoded else Policy()
+
+
+def _changed(policy: Policy, change: PolicyChange) -> Policy:
+    rules = {prefix: age for prefix, age in sorted((policy.expire_seconds | change.expire_seconds).items()) if age}
+    if len(rules) > MAX_EXPIRY_RULES:
+        raise InvalidInput(f"that is past the limit of {MAX_EXPIRY_RULES:,} expiry rules; use shorter prefixes")
+    for prefix in rules:
+        check_prefix(prefix)
+    history = policy.history_seconds if change.history_seconds is None else change.history_seconds
+    return Policy(change.compression or policy.compression, history, rules)
+
+
+def _no_such_bucket(name: str) -> NotFound:
+    return NotFound(f"there is no bucket {name!r}; check the name, or create it with `stoker mb`")
 
 
 def create_bucket(context: Context, request: CreateBucket) -> None:
@@ -22,8 +54,20 @@ def create_bucket(context: Context, request: CreateBucket) -> None:
             f"the code {code} needs at least {code.m + 1} failure domains, but the store has {domains}; "
             "add nodes, or ask for less parity"
         )
-    row = request.id, request.name, context.now, code and str(code)
-    context.run("INSERT INTO buckets VALUES (?, ?, ?, ?, 0, 0, 0)", *row)
+    context.run(
+        """INSERT INTO buckets (id, name, created, code, policy, sequence, objects, bytes)
+        VALUES (?, ?, ?, ?, ?, 0, 0, 0)""",
+        *(request.id, request.name, context.now, code and str(code)),
+        msgspec.msgpack.encode(_changed(Policy(), request.policy)),
+    )
+
+
+def configure_bucket(context: Context, request: ConfigureBucket) -> Policy:
+    if not (row := context.row("SELECT policy FROM buckets WHERE name = ?", request.name)):
+        raise _no_such_bucket(request.name)
+    policy = _changed(policy_of(row[0]), request.change)
+    context.run("UPDATE buckets SET policy = ? WHERE name = ?", msgspec.msgpack.encode(policy), request.name)
+    return policy
 
 
 def open_bucket(context: Context, request: OpenBucket) -> Grant:
@@ -35,7 +79,7 @@ def open_bucket(context: Context, request: OpenBucket) -> Grant:
         request.name,
     )
     if row is None:
-        raise NotFound(f"there is no bucket {request.name!r}; check the name, or create it with `stoker mb`")
+        raise _no_such_bucket(request.name)
     bucket, access = row
     if context.claims.right is Right.ADMIN:
         access = Right.WRITE
@@ -46,19 +90,36 @@ def open_bucket(context: Context, request: OpenBucket) -> Grant:
 
 def list_buckets(context: Context, request: ListBuckets) -> list[BucketInfo]:
     rows = context.rows(
-        """SELECT name, created, code, objects, bytes FROM buckets
+        """SELECT name, created, code, objects, bytes, policy FROM buckets
         WHERE name IS NOT NULL AND (? OR id IN (SELECT bucket FROM grants WHERE access_key = ?)) ORDER BY name""",
         context.claims.right is Right.ADMIN,
         context.claims.access_key,
     )
-    return [BucketInfo(*row) for row in rows]
+    return [BucketInfo(name, created, code, count, size, policy_of(p)) for name, created, code, count, size, p in rows]
+
+
+def list_kept_buckets(context: Context, request: ListKeptBuckets) -> list[KeptBucket]:
+    nodes = all_nodes(context)
+    return [
+        KeptBucket(id, name, code_for(code, nodes), policy_of(policy), created, context.now)
+        for id, name, code, policy, created in context.rows("SELECT id, name, code, policy, created FROM buckets")
+    ]
+
+
+def keep_bucket(context: Context, request: KeepBucket) -> Grant:
+    require_key(context)
+    return grant(context, context.claims.access_key, Right.KEEP, request.id)
 
 
 def delete_bucket(context: Context, request: DeleteBucket) -> None:
-    row = context.row("SELECT name, objects FROM buckets WHERE id = ? AND name IS NOT NULL", request.id)
+    row = context.row("SELECT name, objects, policy FROM buckets WHERE id = ? AND name IS NOT NULL", request.id)
     if row is None:
         return
-    name, objects = row
+    name, objects, policy = row
+    history = policy_of(policy).history_seconds
+    sql = f"SELECT 1 FROM versions WHERE space = ? AND died < {LIVE} AND ended > ? LIMIT 1"
+    if history and not (objects or request.force) and context.row(sql, request.id, context.now - history):
+        raise Conflict(f"the bucket {name!r} has deleted objects in its history; turn that off first, or force it")
     (snapshots,) = context.row("SELECT count(name) FROM holds WHERE bucket = ?", request.id)
     if (objects or snapshots) and not request.force:
         raise Conflict(

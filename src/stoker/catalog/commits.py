@@ -6,22 +6,21 @@
   it, and only ranges of versions can name it, so no commit can name a block that has been condemned.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
 
+from stoker.catalog.blocks import add_blocks, check_new_blocks
 from stoker.catalog.context import Context
-from stoker.catalog.leases import require_lease
 from stoker.catalog.messages import Commit, CommitGroup, Delete, Put, Receipt
 from stoker.catalog.plans import plan_range
 from stoker.catalog.schema import LIVE
-from stoker.catalog.uploads import space_of
+from stoker.catalog.uploads import end_upload, space_of
 from stoker.errors import Conflict, InvalidInput, NotFound, OutcomeUnknown, StokerError
 from stoker.format import limits
-from stoker.format.chunk import HEADER_BYTES
 from stoker.format.extents import BlockExtent, Extent, FrameExtent, cut_extents
-from stoker.format.ids import STEM_BYTES, derive
-from stoker.format.layout import Layout, chunk_range
+from stoker.format.ids import derive
 from stoker.format.plan import PLAN_PAGE_BYTES, Source
 from stoker.transport.wire import Failure
 
@@ -45,12 +44,14 @@ def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
         raise OutcomeUnknown("the commit was repeated too late to tell whether it landed; read the keys to find out")
 
     try:
-        _add_blocks(context, request.layouts)
+        check_new_blocks(context, request.layouts)
     except (Conflict, InvalidInput) as error:
         receipts = [Receipt(0, context.now, Failure.of(error))] * len(request.commits)
     else:
         lengths = {layout.block: layout.length for layout in request.layouts}
-        receipts = [_attempt(context, commit, lengths) for commit in request.commits]
+        used: Counter[bytes] = Counter()
+        receipts = [_attempt(context, commit, lengths, used) for commit in request.commits]
+        add_blocks(context, request.layouts, used)
 
     context.run("DELETE FROM receipts WHERE time < ?", context.now - RECEIPT_SECONDS)
     context.db.executemany(
@@ -60,38 +61,15 @@ def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
     return receipts
 
 
-def _add_blocks(context: Context, layouts: list[Layout]) -> None:
-    for layout in layouts:
-        layout.check()
-    for lease in {id[:STEM_BYTES] for layout in layouts for id in (layout.block, *layout.chunks)}:
-        require_lease(context, lease)
-    nodes = list({node for layout in layouts for node in layout.nodes})
-    if len(context.rows_in("SELECT 1 FROM nodes WHERE id IN ({})", nodes)) != len(nodes):
-        raise InvalidInput("a layout names a node that is not in this store")
-    if context.rows_in("SELECT 1 FROM blocks WHERE id IN ({})", [layout.block for layout in layouts]):
-        raise Conflict("a block has been committed before; name a range of its version instead")
-    context.db.executemany(
-        "INSERT INTO blocks VALUES (?, ?, ?, ?, FALSE)",
-        [(layout.block, context.claims.bucket, layout.m, _encode(layout)) for layout in layouts],
-    )
-    context.db.executemany(
-        "INSERT INTO chunks VALUES (?, ?, ?, ?, FALSE)",
-        [
-            (node, chunk, layout.block, HEADER_BYTES + chunk_range(layout.length, layout.k, index)[1])
-            for layout in layouts
-            for index, (node, chunk) in enumerate(zip(layout.nodes, layout.chunks, strict=True))
-        ],
-    )
-
-
-def _attempt(context: Context, commit: Commit, new_blocks: dict[bytes, int]) -> Receipt:
+def _attempt(context: Context, commit: Commit, new_blocks: dict[bytes, int], used: Counter[bytes]) -> Receipt:
     """Check everything and then change everything, so that a refusal leaves nothing to undo."""
     try:
         change = _Change(context, commit, new_blocks)
     except StokerError as error:
         return Receipt(0, context.now, Failure.of(error))
     change.apply()
-    return Receipt(change.sequence, context.now)
+    used.update(change.used)
+    return Receipt(change.sequence, context.now, None, change.ended)
 
 
 class _Change:
@@ -106,6 +84,8 @@ class _Change:
         self._versions: list[tuple[object, ...]] = []
         self._extents: list[tuple[object, ...]] = []
         self._objects = self._bytes = 0  # what the space gains
+        self.used: dict[bytes, int] = {}  # how many bytes of each new block it refers to
+        self.ended = 0, 0
 
         limits.check_transaction_size(len(commit.changes))
         last_change = {change.key.encode(): serial for serial, change in enumerate(commit.changes)}
@@ -120,6 +100,8 @@ class _Change:
         if self._commit.into:
             raise InvalidInput("a commit cannot both add to an upload and end one")
         if not self._commit.publishes:
+            sql = "SELECT count(*), coalesce(sum(size), 0) FROM versions WHERE space = ? AND died = ?"
+            self.ended = self._context.row(sql, upload, LIVE)
             return []
         rows = self._context.rows(
             "SELECT key, size FROM versions WHERE space = ? AND died = ? AND size IS NOT NULL LIMIT ?",
@@ -144,13 +126,12 @@ class _Change:
                     f"{key.decode()!r} {f'is at version {found.hex()}' if found else 'does not exist'}, but was "
                     f"required {f'at {wanted.hex()}' if wanted else 'to be absent'}; read it and try again"
                 )
-        replaced = []
-        for key, _, size in self._context.rows_in(sql, changed, self._space, LIVE):
-            replaced.append(key)
-            if size is not None:
-                self._objects -= 1
-                self._bytes -= size
-        return replaced
+        replaced = self._context.rows_in(sql, changed, self._space, LIVE)
+        sizes = [size for _, _, size in replaced if size is not None]
+        self._objects -= len(sizes)
+        self._bytes -= sum(sizes)
+        self.ended = self.ended[0] + len(sizes), self.ended[1] + sum(sizes)
+        return [key for key, _, _ in replaced]
 
     def _prepare(self, key: bytes, version: bytes, change: Put | Delete) -> None:
         limits.check_key(change.key)
@@ -190,10 +171,11 @@ class _Change:
                     raise InvalidInput(f"{put.key!r} takes bytes {start} to {stop} of a version of {plan.size}")
                 yield from cut_extents(plan.extents, plan.position, start, stop)
                 continue
-            if isinstance(piece, (BlockExtent, FrameExtent)) and (
-                piece.offset + piece.stored_length > self._new_blocks.get(piece.block, 0)
-            ):
-                raise InvalidInput(f"{put.key!r} names bytes outside the blocks that were written for it")
+            if isinstance(piece, (BlockExtent, FrameExtent)):
+                block, length = piece.block, piece.stored_length
+                if piece.offset + length > self._new_blocks.get(block, 0):
+                    raise InvalidInput(f"{put.key!r} names bytes outside the blocks that were written for it")
+                self.used[block] = self.used.get(block, 0) + length
             yield piece
 
     def _end_upload(self, upload: bytes) -> None:
@@ -202,16 +184,15 @@ class _Change:
             f"UPDATE versions SET space = ?, born = ?, modified = ? WHERE space = ? AND key = ? AND died = {LIVE}",
             [(self._space, self.sequence, context.now, upload, key) for key in self._published],
         )
-        context.run("UPDATE versions SET died = ? WHERE space = ? AND died = ?", self.sequence, upload, LIVE)
-        context.run("UPDATE uploads SET ended = TRUE WHERE id = ?", upload)
+        end_upload(context, upload, self.sequence)
 
     def apply(self) -> None:
         context, db = self._context, self._context.db
         db.executemany(
-            f"UPDATE versions SET died = ? WHERE space = ? AND key = ? AND died = {LIVE}",
-            [(self.sequence, self._space, key) for key in self._replaced],
+            f"UPDATE versions SET died = ?, ended = ? WHERE space = ? AND key = ? AND died = {LIVE}",
+            [(self.sequence, context.now, self._space, key) for key in self._replaced],
         )
-        db.executemany(f"INSERT INTO versions VALUES (?, ?, {LIVE}, ?, ?, ?, ?, ?, ?)", self._versions)
+        db.executemany(f"INSERT INTO versions VALUES (?, ?, {LIVE}, ?, ?, ?, ?, ?, ?, NULL)", self._versions)
         db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?)", self._extents)
         if self._commit.ends:
             self._end_upload(self._commit.ends)

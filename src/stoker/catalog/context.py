@@ -1,11 +1,13 @@
 """What every request's function is handed."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from msgspec import Struct
 
 from stoker.catalog.database import Connection
+from stoker.catalog.messages import Heartbeat
 from stoker.catalog.vault import Vault
 from stoker.errors import StaleToken
 from stoker.format.tokens import Claims
@@ -23,7 +25,8 @@ class Context(Struct):
     claims: Claims
     now: float
     vault: Vault
-    embedded_nodes: frozenset[bytes] | None  # in an embedded store, the nodes that this process could open
+    directory: str = ""
+    embedded_nodes: Callable[[], list[Heartbeat]] | None = None  # in an embedded store, asks those that are up
 
     def row(self, sql: str, *parameters: object) -> Any:
         return self.db.execute(sql, parameters).fetchone()
@@ -44,6 +47,10 @@ class Context(Struct):
             size = 1 << (len(some) - 1).bit_length()
             rows += self.db.execute(_with_list(sql, size), [*parameters, *some, *some[-1:] * (size - len(some))])
         return rows
+
+    def restored(self) -> bool:
+        """Whether the catalog came from a backup, and nobody has yet confirmed that it is the right one."""
+        return bool(self.row("SELECT restored FROM store")[0])
 
     def sequence(self) -> int:
         """The latest sequence number of the token's bucket."""

@@ -122,7 +122,9 @@ class Database:
     def _format(self, db: Connection) -> int:
         (applied,) = db.execute("PRAGMA user_version").fetchone()
         if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID and self._mode != "rwc":
-            raise Corrupt(f"{self._path} is not a Stoker catalog; put the store's own back")
+            raise Corrupt(
+                f"{self._path} is not a Stoker catalog; put the store's own back, or run `stoker catalog restore`"
+            )
         return int(applied)
 
     def _migrate(self, db: Connection, migrations: Sequence[str]) -> None:
@@ -147,7 +149,7 @@ class Database:
             return NoSpace(f"the disk holding {self._path} is full; free some space on it")
         match code & 0xFF:
             case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
-                return Corrupt(f"the catalog {self._path} is damaged ({error}); put back a copy of it")
+                return Corrupt(f"the catalog {self._path} is damaged ({error}); run `stoker catalog restore`")
             case sqlite3.SQLITE_READONLY | sqlite3.SQLITE_PERM:
                 return AccessDenied(f"cannot write the catalog {self._path}; check the permissions")
             case sqlite3.SQLITE_CONSTRAINT:

@@ -37,7 +37,16 @@ def _insert(context: Context, id: bytes, name: str | None, prefix: bytes, sequen
     if not context.row("SELECT 1 FROM holds WHERE id = ?", id):
         expires = None if name else context.now + PIN_SECONDS
         row = id, claims.bucket, name, prefix, sequence, claims.access_key, context.now, expires
-        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row)
+        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)", *row)
+
+
+def delete_holds(context: Context, condition: str, *parameters: object) -> None:
+    """Also has the collector look again at what died while they were held."""
+    for id, bucket, sequence in context.rows(f"SELECT id, bucket, sequence FROM holds WHERE {condition}", *parameters):
+        context.run("DELETE FROM holds WHERE id = ?", id)
+        context.run(
+            "UPDATE buckets SET swept = ?, swept_key = ? WHERE id = ? AND swept > ?", sequence, b"", bucket, sequence
+        )
 
 
 def _snapshots(context: Context, condition: str, *parameters: object) -> list[SnapshotInfo]:
@@ -60,11 +69,11 @@ def create_snapshot(context: Context, request: CreateSnapshot) -> SnapshotInfo:
 
 def find_snapshot(context: Context, request: FindSnapshot) -> Hold:
     row = context.row(
-        "SELECT id, sequence FROM holds WHERE bucket = ? AND name = ?", context.claims.bucket, request.name
+        "SELECT id, sequence, prefix FROM holds WHERE bucket = ? AND name = ?", context.claims.bucket, request.name
     )
     if row is None:
         raise NotFound(f"there is no snapshot {request.name!r}; check the name")
-    return Hold(*row)
+    return Hold(row[0], row[1], row[2].decode())
 
 
 def list_snapshots(context: Context, request: ListSnapshots) -> list[SnapshotInfo]:
@@ -72,17 +81,18 @@ def list_snapshots(context: Context, request: ListSnapshots) -> list[SnapshotInf
 
 
 def delete_snapshot(context: Context, request: DeleteSnapshot) -> None:
-    context.run(
-        "DELETE FROM holds WHERE id = ? AND bucket = ? AND name IS NOT NULL",
-        request.id,
-        context.claims.bucket,
-    )
+    delete_holds(context, "id = ? AND bucket = ? AND name IS NOT NULL", request.id, context.claims.bucket)
 
 
 def create_pin(context: Context, request: CreatePin) -> Hold:
     check_prefix(request.prefix)
     sequence, outer = scope(context, request.within) if request.within else (context.sequence(), b"")
     prefix = request.prefix.encode()
+    if request.version:
+        wanted = request.version, context.claims.bucket, prefix
+        if not (row := context.row("SELECT born FROM versions WHERE id = ? AND space = ? AND key = ?", *wanted)):
+            raise NotFound(f"{request.prefix!r} has no version {request.version.hex()}; see `stoker ls --versions`")
+        (sequence,) = row
     # It must not seem to hold what the outer hold has let go.
     _insert(context, request.id, None, prefix if prefix.startswith(outer) else outer, sequence)
     return Hold(request.id, scope(context, request.id)[0])
@@ -90,10 +100,12 @@ def create_pin(context: Context, request: CreatePin) -> Hold:
 
 def renew_pin(context: Context, request: RenewPin) -> None:
     row = context.now + PIN_SECONDS, request.id, context.claims.bucket
-    if not context.run("UPDATE holds SET expires = ? WHERE id = ? AND bucket = ? AND name IS NULL", *row):
+    if not context.run(
+        "UPDATE holds SET expires = ?, lapsed = NULL WHERE id = ? AND bucket = ? AND name IS NULL", *row
+    ):
         raise NotFound(_ENDED)
 
 
 def release_pin(context: Context, request: ReleasePin) -> None:
     row = request.id, context.claims.bucket, context.claims.access_key
-    context.run("DELETE FROM holds WHERE id = ? AND bucket = ? AND access_key = ? AND name IS NULL", *row)
+    delete_holds(context, "id = ? AND bucket = ? AND access_key = ? AND name IS NULL", *row)

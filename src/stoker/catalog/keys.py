@@ -8,7 +8,7 @@ from stoker.catalog.context import Context
 from stoker.catalog.messages import CreateKey, GetChallenge, Grant, Key, LogIn, RevokeKey
 from stoker.catalog.vault import unwrap, wrap
 from stoker.errors import AccessDenied, InvalidInput, NotFound
-from stoker.format.tokens import Claims, Right, answer
+from stoker.format.tokens import Claims, Right, answer, new_access_key
 
 TOKEN_SECONDS = 15 * 60  # also the longest that a revoked key keeps reading
 _CHALLENGE_SECONDS = 60
@@ -27,6 +27,11 @@ def require_key(context: Context) -> None:
 def add_key(context: Context, access_key: str, role: Right, *, builtin: bool = False) -> None:
     secret = wrap(context.vault.master_key, secrets.token_hex(20).encode(), access_key.encode())
     context.run("INSERT INTO keys VALUES (?, ?, ?, ?)", access_key, secret, role.value, builtin)
+
+
+def add_builtin_keys(context: Context) -> None:
+    for role in (Right.ADMIN, Right.NODE):
+        add_key(context, new_access_key(), role, builtin=True)
 
 
 def find_key(context: Context, access_key: str) -> tuple[Key, Right] | None:

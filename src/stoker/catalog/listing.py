@@ -5,12 +5,14 @@ from contextlib import closing
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
+from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.holds import scope
-from stoker.catalog.messages import Listing, ListObjects, Stat
+from stoker.catalog.messages import MAX_BATCH_KEYS, History, Listing, ListObjects, ListVersions, Stat
 from stoker.catalog.uploads import space_of
-from stoker.format.plan import Attributes, ObjectInfo
+from stoker.format.plan import Attributes, ObjectInfo, VersionInfo
 
 _SELECT = """SELECT key, size, id, modified, crc32c, attributes FROM versions
     WHERE space = ? AND died > ? AND born <= ? AND size IS NOT NULL"""
@@ -63,3 +65,18 @@ def list_objects(context: Context, request: ListObjects) -> Listing:
                     break
                 entries += _infos([row])
     return Listing(entries[: request.limit], len(entries) > request.limit, context.sequence())
+
+
+def list_versions(context: Context, request: ListVersions) -> History:
+    bucket, prefix, after = context.claims.bucket, request.prefix.encode(), request.after[0].encode()
+    history = policy_of(context.row("SELECT policy FROM buckets WHERE id = ?", bucket)[0]).history_seconds
+    rows = context.rows(
+        """SELECT key, size, id, modified, crc32c, attributes, ended, born FROM versions
+        WHERE space = ? AND key >= ? AND key < ? AND (key > ? OR born > ?) AND size IS NOT NULL
+        AND (ended IS NULL OR (? AND ended > ?)) ORDER BY key, died LIMIT ?""",
+        *(bucket, max(prefix, after), prefix + (b"\0" if request.whole_key else _PAST), after, request.after[1]),
+        *(history > 0, context.now - history, MAX_BATCH_KEYS),
+    )
+    infos = _infos(row[:6] for row in rows)
+    versions = [VersionInfo(*astuple(info), row[6]) for info, row in zip(infos, rows, strict=True)]  # type: ignore[call-arg]
+    return History(versions, (infos[-1].key, rows[-1][7]) if len(rows) == MAX_BATCH_KEYS else None)

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from stoker.format.extents import Extent, Offset
+from stoker.format.extents import Codec, Extent, Offset
 from stoker.format.ids import Id, Stem
 from stoker.format.layout import Code, Crc, Layout
-from stoker.format.plan import Attributes, ObjectInfo, Plan, Source
+from stoker.format.plan import Attributes, ObjectInfo, Plan, Source, VersionInfo
 from stoker.transport.service import Request
 from stoker.transport.wire import Failure
 
@@ -19,6 +19,9 @@ MAX_BATCH_KEYS = 2048  # at the largest keys and metadata, a reply for this many
 
 _Batch = Annotated[list[str], Meta(max_length=MAX_BATCH_KEYS)]
 _Name = Annotated[str, Meta(max_length=4096)]
+
+Seconds = Annotated[float, Meta(ge=0)]
+DiskCondition = Literal["good", "full", "failing"]  # a node whose disk is not good serves only reads
 
 # Keys and tokens
 
@@ -63,18 +66,39 @@ class RevokeKey(Request[None]):
 # Buckets
 
 
+class Policy(Struct, frozen=True):
+    compression: Codec = "none"
+    history_seconds: Seconds = 0.0  # how long a version is kept once it has been replaced or deleted
+    expire_seconds: dict[str, Seconds] = {}  # by prefix, the age at which objects are deleted
+
+
+class PolicyChange(Struct, array_like=True, frozen=True):
+    """None leaves a setting as it is. A prefix with no age loses its rule, and other prefixes keep theirs."""
+
+    compression: Codec | None = None
+    history_seconds: Seconds | None = None
+    expire_seconds: dict[str, Seconds] = {}
+
+
 class BucketInfo(Struct, frozen=True):
     name: str
     created: float
     code: str | None  # None follows the number of failure domains
     objects: int
     bytes: int
+    policy: Policy
 
 
 class CreateBucket(Request[None]):
     id: Id
     name: str
     code: Code | None
+    policy: PolicyChange = PolicyChange()
+
+
+class ConfigureBucket(Request[Policy]):
+    name: str
+    change: PolicyChange
 
 
 class OpenBucket(Request[Grant]):
@@ -103,6 +127,7 @@ class NodeInfo(Struct, frozen=True):
     device: int
     free_bytes: int
     total_bytes: int
+    disk: DiskCondition = "good"
 
 
 class Heartbeat(Request[None]):
@@ -114,6 +139,7 @@ class Heartbeat(Request[None]):
     device: Offset
     free_bytes: Offset
     total_bytes: Offset
+    disk: DiskCondition = "good"
 
 
 class ListNodes(Request[list[NodeInfo]]):
@@ -122,8 +148,8 @@ class ListNodes(Request[list[NodeInfo]]):
 
 class BlockCounts(Struct, frozen=True):
     total: int
-    degraded: int  # readable, but with a chunk on a node that is not up
-    lost: int  # with too few chunks on nodes that are up
+    degraded: int  # readable, but with a chunk that is damaged, or on a node that is not up
+    lost: int  # with more such chunks than it can spare
 
 
 class ByteCounts(Struct, frozen=True):
@@ -142,6 +168,8 @@ class Status(Struct, frozen=True):
     bytes: ByteCounts
     findings: list[str]
     notes: list[str]
+    directory: str  # on the catalog's host
+    restored: bool  # from a backup, and not yet confirmed
 
 
 class GetStatus(Request[Status]):
@@ -155,6 +183,7 @@ class LeaseGrant(Struct, array_like=True, frozen=True):
     token: bytes
     code: Code
     placements: list[list[Id]]  # for blocks to take in turn: nodes in distinct domains, spares last
+    compression: Codec = "none"
 
 
 class TakeLease(Request[LeaseGrant]):
@@ -175,6 +204,7 @@ class SnapshotInfo(Struct, frozen=True):
 class Hold(Struct, array_like=True, frozen=True):
     id: Id
     sequence: int
+    prefix: str = ""  # of a snapshot
 
 
 class CreateSnapshot(Request[SnapshotInfo]):
@@ -199,6 +229,7 @@ class CreatePin(Request[Hold]):
     id: Id
     prefix: str
     within: Id | None  # a hold whose sequence number to take, in place of the latest
+    version: Id | None = None  # or a version of the key `prefix`, to be seen as it was when that was made
 
 
 class RenewPin(Request[None]):
@@ -250,6 +281,25 @@ class ListObjects(Request[Listing]):
     upload: Id | None = None  # list its parts instead
 
 
+class History(Struct, array_like=True, frozen=True):
+    versions: list[VersionInfo]
+    next: tuple[str, int] | None
+
+
+class ListVersions(Request[History]):
+    """Current versions and those in the bucket's history: by key, and then oldest first."""
+
+    prefix: str
+    after: tuple[str, Offset]
+    whole_key: bool = False  # the prefix is a key, and no longer one is wanted
+
+
+class ReportMisses(Request[list[Layout]]):
+    """A reader had to rebuild from these blocks, and found these chunks bad. The reply is where they are now."""
+
+    blocks: Annotated[dict[Id, list[Id]], Meta(max_length=MAX_BATCH_KEYS)]
+
+
 # Writing
 
 
@@ -280,6 +330,7 @@ class Receipt(Struct, array_like=True, frozen=True):
     sequence: int
     time: float
     failure: Failure | None = None
+    ended: tuple[int, int] = (0, 0)  # how many versions it replaced or deleted, and their bytes
 
 
 class CommitGroup(Request[list[Receipt]]):

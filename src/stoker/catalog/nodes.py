@@ -9,24 +9,29 @@ from stoker.catalog.messages import Heartbeat, ListNodes, NodeInfo
 
 HEARTBEAT_SECONDS = 2
 _DOWN_SECONDS = 3 * HEARTBEAT_SECONDS
+_DETAILS = "address, pid, host, path, device, free_bytes, total_bytes, disk"
 
 
 def heartbeat(context: Context, request: Heartbeat) -> None:
     context.run("DELETE FROM nodes WHERE id = ?", request.node)
     context.run("UPDATE nodes SET gone = TRUE WHERE host = ? AND path = ?", request.host, request.path)
-    context.run("INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, FALSE)", *astuple(request), context.now)
+    context.run(
+        f"INSERT INTO nodes (id, {_DETAILS}, seen, gone) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, FALSE)",
+        *astuple(request),
+        context.now,
+    )
 
 
 def all_nodes(context: Context) -> list[NodeInfo]:
+    embedded = {beat.node: astuple(beat)[1:] for beat in context.embedded_nodes()} if context.embedded_nodes else None
     nodes = []
-    embedded = context.embedded_nodes
-    for id, seen, gone, address, pid, *rest in context.rows(
-        """SELECT id, seen, gone, address, pid, host, path, device, free_bytes, total_bytes FROM nodes
-        ORDER BY host, length(path), path, seen"""
+    for id, seen, gone, *details in context.rows(
+        f"SELECT id, seen, gone, {_DETAILS} FROM nodes ORDER BY host, length(path), path, seen"
     ):
-        up = context.now - seen < _DOWN_SECONDS
+        up = context.now - seen < _DOWN_SECONDS if embedded is None else id in embedded
         if embedded is not None:
-            up, address, pid = id in embedded, embedded_address(id), os.getpid()
+            details = embedded.get(id) or [embedded_address(id), os.getpid(), *details[2:]]
+        address, pid, *rest = details
         nodes.append(NodeInfo(id.hex(), "gone" if gone else "up" if up else "down", address, 0 if gone else pid, *rest))
     return nodes
 

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from stoker.catalog.messages import NodeInfo
 from stoker.format.layout import Code
@@ -22,6 +22,18 @@ def _domains(nodes: Sequence[NodeInfo]) -> list[list[NodeInfo]]:
 
 def count_domains(nodes: Sequence[NodeInfo]) -> int:
     return len(_domains(nodes))
+
+
+def code_for(chosen: str | None, nodes: Sequence[NodeInfo]) -> Code:
+    return Code.parse(chosen) if chosen else Code.default(count_domains(nodes))
+
+
+def vacancies(nodes: Sequence[NodeInfo], taken: Collection[bytes], chance: random.Random) -> list[bytes]:
+    """One node that takes writes from each domain that has none of the `taken` nodes, in a random order."""
+    free = [domain for domain in _domains(nodes) if not any(bytes.fromhex(node.id) in taken for node in domain)]
+    chance.shuffle(free)
+    willing = ([node for node in domain if (node.state, node.disk) == ("up", "good")] for domain in free)
+    return [bytes.fromhex(chance.choice(domain).id) for domain in willing if domain]
 
 
 def place(nodes: Sequence[NodeInfo], code: Code, chance: random.Random) -> list[list[bytes]]:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from stoker.catalog.blocks import decode_layout
 from stoker.catalog.context import Context
 from stoker.catalog.holds import scope
 from stoker.catalog.messages import GetPlanPage, GetPlans, Plans
@@ -11,7 +12,6 @@ from stoker.format.layout import Layout
 from stoker.format.plan import PLAN_PAGE_BYTES, Plan
 
 _decode_extent = msgspec.msgpack.Decoder(Extent).decode
-_decode_layout = msgspec.msgpack.Decoder(Layout).decode
 
 
 def get_plans(context: Context, request: GetPlans) -> Plans:
@@ -61,4 +61,4 @@ def plan_range(context: Context, version: bytes, start: int, stop: int) -> Plan 
 
 def _layouts(context: Context, blocks: set[bytes | None]) -> dict[bytes, Layout]:
     rows = context.rows_in("SELECT id, layout FROM blocks WHERE id IN ({})", list(filter(None, blocks)))
-    return {block: _decode_layout(layout) for block, layout in rows}
+    return {block: decode_layout(layout) for block, layout in rows}

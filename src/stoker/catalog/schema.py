@@ -118,4 +118,47 @@ MIGRATIONS = [
     ) WITHOUT ROWID;
     CREATE INDEX receipts_by_time ON receipts (time);
     """,
+    f"""
+    ALTER TABLE store ADD era BIGINT NOT NULL DEFAULT 0;               -- see backups.py
+    ALTER TABLE store ADD restored BOOLEAN NOT NULL DEFAULT FALSE;     -- and not yet confirmed
+    ALTER TABLE nodes ADD disk TEXT NOT NULL DEFAULT 'good';           -- or full, or failing
+
+    ALTER TABLE buckets ADD policy BLOB;
+    ALTER TABLE buckets ADD swept BIGINT NOT NULL DEFAULT 0;           -- dead versions up to this `died`...
+    ALTER TABLE buckets ADD swept_key BLOB NOT NULL DEFAULT x'';       -- ...and key are all held
+    ALTER TABLE versions ADD ended DOUBLE PRECISION;                   -- when it died
+    UPDATE versions SET ended = modified WHERE died < {LIVE};
+
+    ALTER TABLE blocks ADD born BIGINT NOT NULL DEFAULT 0;             -- an era
+    ALTER TABLE blocks ADD orphaned BIGINT;                            -- the era in which it had no reference left
+    ALTER TABLE blocks ADD review BOOLEAN NOT NULL DEFAULT TRUE;       -- it has lost one since it was looked at
+    ALTER TABLE blocks ADD loose DOUBLE PRECISION;                     -- since when it has been worth compacting
+    ALTER TABLE blocks ADD scrubbed DOUBLE PRECISION NOT NULL DEFAULT 0;
+    CREATE INDEX blocks_by_bucket ON blocks (bucket);
+    CREATE INDEX blocks_to_review ON blocks (review) WHERE review;
+    CREATE INDEX orphans ON blocks (orphaned) WHERE orphaned IS NOT NULL AND NOT condemned;
+    CREATE INDEX loose_blocks ON blocks (bucket, id, loose) WHERE loose IS NOT NULL;
+    CREATE INDEX blocks_to_scrub ON blocks (scrubbed) WHERE NOT condemned;
+    ALTER TABLE chunks ADD damaged BOOLEAN NOT NULL DEFAULT FALSE;
+    CREATE INDEX damaged_chunks ON chunks (block, damaged) WHERE damaged;
+    CREATE INDEX condemned_chunks ON chunks (node, bytes, condemned) WHERE condemned;
+
+    ALTER TABLE holds ADD lapsed DOUBLE PRECISION;                     -- when it was first seen to have expired
+    ALTER TABLE leases ADD lapsed DOUBLE PRECISION;
+    ALTER TABLE leases ADD ended BOOLEAN NOT NULL DEFAULT FALSE;
+    ALTER TABLE leases ADD swept INTEGER NOT NULL DEFAULT 0;           -- shards searched for what it abandoned
+
+    CREATE TABLE backups (
+        id BLOB PRIMARY KEY,
+        created DOUBLE PRECISION NOT NULL,
+        path TEXT NOT NULL,
+        scheduled BOOLEAN NOT NULL,
+        first_era BIGINT NOT NULL,
+        last_era BIGINT               -- NULL until it is finished
+    );
+    CREATE TABLE keeper (
+        seen DOUBLE PRECISION NOT NULL,
+        problems BLOB NOT NULL
+    );
+    """,
 ]

@@ -7,18 +7,25 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from stoker.catalog import (
+    backups,
     buckets,
+    chunks,
+    collection,
     commits,
+    garbage,
+    health,
     holds,
+    keeper_messages,
     keys,
     leases,
     listing,
     messages,
+    moves,
     nodes,
     plans,
     status,
@@ -30,7 +37,9 @@ from stoker.catalog.schema import MIGRATIONS
 from stoker.catalog.vault import KEY_BYTES, Vault, wrap
 from stoker.errors import AccessDenied, NoSpace
 from stoker.format.ids import new_id
-from stoker.format.tokens import Claims, Right, new_access_key
+from stoker.format.tokens import Claims, Right
+
+T = TypeVar("T")
 
 _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["reads", "writes"]]] = {
     messages.GetChallenge: (keys.get_challenge, None, "reads"),
@@ -39,6 +48,7 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.CreateKey: (keys.create_key, Right.ADMIN, "writes"),
     messages.RevokeKey: (keys.revoke_key, Right.ADMIN, "writes"),
     messages.CreateBucket: (buckets.create_bucket, Right.ADMIN, "writes"),
+    messages.ConfigureBucket: (buckets.configure_bucket, Right.ADMIN, "writes"),
     messages.DeleteBucket: (buckets.delete_bucket, Right.ADMIN, "writes"),
     messages.GetStatus: (status.get_status, Right.ADMIN, "reads"),
     messages.OpenBucket: (buckets.open_bucket, Right.MEMBER, "reads"),
@@ -48,6 +58,8 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.GetPlanPage: (plans.get_plan_page, Right.READ, "reads"),
     messages.Stat: (listing.stat, Right.READ, "reads"),
     messages.ListObjects: (listing.list_objects, Right.READ, "reads"),
+    messages.ListVersions: (listing.list_versions, Right.READ, "reads"),
+    messages.ReportMisses: (health.report_misses, Right.READ, "writes"),
     messages.ListUploads: (uploads.list_uploads, Right.READ, "reads"),
     messages.FindSnapshot: (holds.find_snapshot, Right.READ, "reads"),
     messages.ListSnapshots: (holds.list_snapshots, Right.READ, "reads"),
@@ -59,6 +71,30 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.TakeLease: (leases.take_lease, Right.WRITE, "writes"),
     messages.CreateUpload: (uploads.create_upload, Right.WRITE, "writes"),
     messages.CommitGroup: (commits.commit_group, Right.WRITE, "writes"),
+    keeper_messages.Collect: (collection.collect, Right.ADMIN, "writes"),
+    keeper_messages.GetGarbage: (garbage.get_garbage, Right.ADMIN, "reads"),
+    keeper_messages.GetWarrants: (chunks.get_warrants, Right.ADMIN, "reads"),
+    keeper_messages.ForgetChunks: (chunks.forget_chunks, Right.ADMIN, "writes"),
+    keeper_messages.ListEndedLeases: (chunks.list_ended_leases, Right.ADMIN, "reads"),
+    keeper_messages.AdvanceLeases: (chunks.advance_leases, Right.ADMIN, "writes"),
+    keeper_messages.FindStrays: (chunks.find_strays, Right.ADMIN, "reads"),
+    keeper_messages.CondemnStrays: (chunks.condemn_strays, Right.ADMIN, "writes"),
+    keeper_messages.GetBlocks: (health.get_blocks, Right.ADMIN, "reads"),
+    keeper_messages.ListBlocks: (health.list_blocks, Right.ADMIN, "reads"),
+    keeper_messages.ListUnscrubbed: (health.list_unscrubbed, Right.ADMIN, "reads"),
+    keeper_messages.ListEndangered: (health.list_endangered, Right.ADMIN, "reads"),
+    keeper_messages.RecordScrub: (health.record_scrub, Right.ADMIN, "writes"),
+    keeper_messages.ListVictims: (health.list_victims, Right.ADMIN, "reads"),
+    keeper_messages.CheckCatalog: (health.check_catalog, Right.ADMIN, "reads"),
+    keeper_messages.KeeperBeat: (status.keeper_beat, Right.ADMIN, "writes"),
+    keeper_messages.ListBackups: (backups.list_backups, Right.ADMIN, "reads"),
+    keeper_messages.DeleteBackup: (backups.delete_backup, Right.ADMIN, "writes"),
+    keeper_messages.ConfirmRestore: (backups.confirm_restore, Right.ADMIN, "writes"),
+    keeper_messages.ListKeptBuckets: (buckets.list_kept_buckets, Right.ADMIN, "reads"),
+    keeper_messages.KeepBucket: (buckets.keep_bucket, Right.ADMIN, "reads"),
+    keeper_messages.SwapLayout: (moves.swap_layout, Right.KEEP, "writes"),
+    keeper_messages.ListLoose: (moves.list_loose, Right.KEEP, "reads"),
+    keeper_messages.Repack: (moves.repack, Right.KEEP, "writes"),
 }
 
 
@@ -67,6 +103,7 @@ class Catalog:
 
     def __init__(self, path: Path, master_key: bytes, *, clock: Callable[[], float] = time.time) -> None:
         self._database = Database(path, MIGRATIONS)
+        self._directory = str(path.parent)
         self._clock = clock
         self.store, signing_key = self._database.read(
             lambda db: db.execute("SELECT id, signing_key FROM store").fetchone()
@@ -74,7 +111,7 @@ class Catalog:
         self._vault = Vault(self.store, master_key, signing_key)
         self._nobody = Claims(self.store, Right.CHALLENGE, 0)
         self.public_key = self._vault.signer.public_key
-        self._embedded_nodes: frozenset[bytes] | None = None
+        self._embedded_nodes: Callable[[], list[messages.Heartbeat]] | None = None
 
     @staticmethod
     def create(path: Path, master_key: bytes) -> None:
@@ -83,10 +120,8 @@ class Catalog:
         signing_key = wrap(master_key, os.urandom(KEY_BYTES), store)
 
         def fill(db: Connection) -> None:
-            db.execute("INSERT INTO store VALUES (?, 1, ?)", (store, signing_key))
-            context = Context(db, Claims(store, Right.ADMIN, 0), 0, Vault(store, master_key, signing_key), None)
-            for role in (Right.ADMIN, Right.NODE):
-                keys.add_key(context, new_access_key(), role, builtin=True)
+            db.execute("INSERT INTO store (id, epoch, signing_key) VALUES (?, 1, ?)", (store, signing_key))
+            keys.add_builtin_keys(Context(db, Claims(store, Right.ADMIN, 0), 0, Vault(store, master_key, signing_key)))
 
         database = Database(path, MIGRATIONS, create=True)
         database.write(fill)
@@ -94,18 +129,18 @@ class Catalog:
 
     def builtin_key(self, role: Right) -> messages.Key:
         """The store's own key for a role. Whoever can open the directory may have it."""
-        return self._database.read(lambda db: keys.builtin_key(self._context(db, self._nobody), role))
+        return self.transact(lambda context: keys.builtin_key(context, role), writes=False)
 
-    def embed(self, present: list[messages.Heartbeat]) -> None:
-        """Take these nodes, which are in this process, as the ones that are up."""
-        self._embedded_nodes = frozenset(beat.node for beat in present)
+    def embed(self, ask_nodes: Callable[[], list[messages.Heartbeat]]) -> None:
+        """Take the nodes that answer, which are in this process, as the ones that are up."""
+        self._embedded_nodes = ask_nodes
 
-        def register(db: Connection) -> None:
-            for beat in present:
-                nodes.heartbeat(self._context(db, self._nobody), beat)
+        def register(context: Context) -> None:
+            for beat in ask_nodes():
+                nodes.heartbeat(context, beat)
 
         with suppress(NoSpace):  # a full disk must still be readable
-            self._database.write(register)
+            self.transact(register, writes=True)
 
     def authenticate(self, token: bytes) -> Claims | None:
         claims = self._vault.verifier.verify(token, self._clock()) if token else None
@@ -121,14 +156,19 @@ class Catalog:
             context = self._context(db, claims)
             if effect == "writes":
                 keys.require_key(context)
-            if claims.bucket:
+            if claims.bucket and claims.right is not Right.KEEP:
                 context.sequence()  # raises if the bucket has been deleted
             return function(context, request)
 
         return (self._database.write if effect == "writes" else self._database.read)(work), ()
 
+    def transact(self, work: Callable[[Context], T], *, writes: bool) -> T:
+        """For those who have the directory, and so need no token."""
+        run = self._database.write if writes else self._database.read
+        return run(lambda db: work(self._context(db, self._nobody)))
+
     def close(self) -> None:
         self._database.close()
 
     def _context(self, db: Connection, claims: Claims) -> Context:
-        return Context(db, claims, self._clock(), self._vault, self._embedded_nodes)
+        return Context(db, claims, self._clock(), self._vault, self._directory, self._embedded_nodes)

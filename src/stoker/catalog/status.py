@@ -2,13 +2,22 @@
 
 from collections import Counter
 
+import msgspec
+
 from stoker.catalog.context import Context
+from stoker.catalog.health import LOST, ranked_blocks
+from stoker.catalog.keeper_messages import KeeperBeat
 from stoker.catalog.messages import BlockCounts, ByteCounts, GetStatus, NodeInfo, Status
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.placement import count_domains
 from stoker.format.layout import Code
 
 _NEARLY_FULL = 0.95
+_KEEPER_SILENT_SECONDS = 60
+_DISK_FINDINGS = {
+    "full": "is full, so it refuses writes and serves only reads; delete data and run `stoker gc`, or add a node",
+    "failing": "has a failing disk, so it refuses writes and serves only reads; check the disk, then restart the node",
+}
 
 
 def get_status(context: Context, request: GetStatus) -> Status:
@@ -27,33 +36,68 @@ def get_status(context: Context, request: GetStatus) -> Status:
         )
     )
     sizes = ByteCounts(logical, stored)
-    return Status(nodes, str(code), buckets, objects, blocks, sizes, _findings(present, blocks), _notes(present, code))
+    findings = _findings(present, blocks) + _keeper_findings(context)
+    return Status(
+        nodes,
+        str(code),
+        buckets,
+        objects,
+        blocks,
+        sizes,
+        findings,
+        _notes(present, code),
+        context.directory,
+        context.restored(),
+    )
+
+
+def keeper_beat(context: Context, request: KeeperBeat) -> None:
+    context.run("DELETE FROM keeper")
+    context.run("INSERT INTO keeper VALUES (?, ?)", context.now, msgspec.msgpack.encode(request.problems))
 
 
 def _count_blocks(context: Context, absent: list[bytes]) -> BlockCounts:
-    missing: Counter[tuple[bytes, int]] = Counter(
-        context.rows_in(
-            """SELECT block, m FROM chunks JOIN blocks ON blocks.id = block
-            WHERE NOT chunks.condemned AND NOT blocks.condemned AND node IN ({})""",
-            absent,
-        )
+    lacking, lost = context.row(
+        f"""SELECT count(*), count(CASE WHEN rank = {LOST} THEN 1 END)
+        FROM ({ranked_blocks(absent)}) AS ranked WHERE orphaned IS NULL""",
+        *absent,
     )
-    lost = sum(count > m for (_, m), count in missing.items())
-    (total,) = context.row("SELECT count(*) FROM blocks WHERE NOT condemned")
-    return BlockCounts(total, len(missing) - lost, lost)
+    (total,) = context.row("SELECT count(*) FROM blocks WHERE orphaned IS NULL")
+    return BlockCounts(total, lacking - lost, lost)
 
 
 def _findings(nodes: list[NodeInfo], blocks: BlockCounts) -> list[str]:
     findings = []
     if blocks.lost:
-        findings.append(f"blocks that cannot be read: {blocks.lost:,}; bring back the nodes that are not up")
+        findings.append(f"blocks that cannot be read: {blocks.lost:,}; bring back the nodes, or run `stoker fsck`")
     if blocks.degraded:
-        findings.append(f"blocks that lack a chunk: {blocks.degraded:,}; they are readable, with less redundancy")
+        findings.append(
+            f"blocks that lack a chunk: {blocks.degraded:,}; they are readable, and `stoker repair` mends them now"
+        )
     for node in nodes:
         if node.state == "down":
             findings.append(f"node {node.id[:8]} ({node.path}) is down; check its process and its disk")
+        elif node.disk != "good":
+            findings.append(f"node {node.id[:8]} ({node.path}) {_DISK_FINDINGS[node.disk]}")
         elif node.free_bytes < node.total_bytes * (1 - _NEARLY_FULL):
             findings.append(f"node {node.id[:8]} ({node.path}) is nearly full; free some space or add a node")
+    return findings
+
+
+def _keeper_findings(context: Context) -> list[str]:
+    findings = []
+    if context.restored():
+        findings.append(
+            "the catalog was restored from a backup, so nothing is being collected; "
+            "check it with `stoker fsck`, then run `stoker catalog confirm`"
+        )
+    if not context.embedded_nodes and (row := context.row("SELECT seen, problems FROM keeper")):
+        if context.now - row[0] > _KEEPER_SILENT_SECONDS:
+            findings.append(
+                "the keeper is silent, so nothing is repaired or collected; see the output of `stoker serve`"
+            )
+        else:
+            findings += msgspec.msgpack.decode(row[1], type=list[str])
     return findings
 
 

@@ -2,6 +2,7 @@
 
 from stoker.catalog.context import Context
 from stoker.catalog.messages import CreateUpload, ListUploads, UploadInfo
+from stoker.catalog.schema import LIVE
 from stoker.errors import Conflict, NotFound
 from stoker.format.limits import check_prefix
 
@@ -21,6 +22,13 @@ def list_uploads(context: Context, request: ListUploads) -> list[UploadInfo]:
         context.claims.bucket,
     )
     return [UploadInfo(id.hex(), name.decode(), created) for id, name, created in rows]
+
+
+def end_upload(context: Context, upload: bytes, sequence: int) -> None:
+    """The parts that are still in it die."""
+    sql = "UPDATE versions SET died = ?, ended = ? WHERE space = ? AND died = ?"
+    context.run(sql, sequence, context.now, upload, LIVE)
+    context.run("UPDATE uploads SET ended = TRUE WHERE id = ?", upload)
 
 
 def is_open(context: Context, upload: bytes) -> bool:

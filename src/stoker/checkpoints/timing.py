@@ -1,26 +1,27 @@
 """When to save: on a schedule, or because the job has been asked to stop."""
 
 import os
-import re
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from stoker.errors import InvalidInput
+from stoker.format.durations import parse_duration
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _UNHEEDED_SECONDS = 30
 
 
 class Interval:
     def __init__(self, every: int | str | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._steps = self._seconds = 0.0
-        if isinstance(every, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", every)):
-            self._seconds = float(match[1]) * _UNIT_SECONDS[match[2]]
+        if isinstance(every, str):
+            with suppress(InvalidInput):
+                self._seconds = parse_duration(every, "every")
         elif isinstance(every, int):
             self._steps = every
         if every is not None and max(self._steps, self._seconds) <= 0:

@@ -6,13 +6,15 @@ import sys
 
 import click
 
-from stoker.cli import objects, stores
+from stoker.cli import backups, buckets, objects, snapshots, stores, upkeep
 from stoker.cli.output import say
 from stoker.errors import StokerError, from_os_error
 
 
 @click.group(
-    commands=[*stores.COMMANDS, *objects.COMMANDS],
+    commands=[
+        command for module in (stores, buckets, objects, snapshots, upkeep, backups) for command in module.COMMANDS
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="stoker")

@@ -15,9 +15,10 @@ from stoker.cli.output import (
     say_table,
     size,
 )
-from stoker.client.store import connect, view_of
+from stoker.client.store import Store, connect, view_of
 from stoker.client.urls import SCHEME, Url
 from stoker.client.view import Prefix
+from stoker.transfer import rollback
 from stoker.transfer.copy import Transfer, delete
 from stoker.transfer.folder import PIPE
 from stoker.transfer.objects import only_object, select, select_objects
@@ -29,8 +30,9 @@ _recursive_option = click.option("-r", "--recursive", is_flag=True, help="Take a
 @click.command()
 @click.argument("url", required=False)
 @_recursive_option
+@click.option("--versions", is_flag=True, help="List every version in the bucket's history, at all levels.")
 @json_option
-def ls(url: str | None, recursive: bool, as_json: bool) -> None:
+def ls(url: str | None, recursive: bool, versions: bool, as_json: bool) -> None:
     """List the buckets, or what is under URL.
 
     \b
@@ -38,6 +40,9 @@ def ls(url: str | None, recursive: bool, as_json: bool) -> None:
     stoker ls -r stoker://data/images
     """
     store = connect()
+    if versions:
+        _list_versions(store, url, as_json)
+        return
     if url in (None, SCHEME):
         if as_json:
             say_json_list(store.buckets())
@@ -53,6 +58,18 @@ def ls(url: str | None, recursive: bool, as_json: bool) -> None:
     for entry in entries:
         details = "" if isinstance(entry, Prefix) else f"{moment(entry.modified)}  {size(entry.size):>10}"
         say(f"{details:<31}  {entry.key}")
+
+
+def _list_versions(store: Store, url: str | None, as_json: bool) -> None:
+    if not url or (parsed := Url.parse(url)).snapshot:
+        raise click.UsageError("--versions needs a URL in a bucket, with no snapshot.")
+    found = rollback.versions(store.bucket(parsed.bucket), parsed)
+    if as_json:
+        say_json_list(map(asdict, found))
+        return
+    for info in found:
+        until = "current" if info.ended is None else f"until {moment(info.ended)}"
+        say(f"{moment(info.modified)}  {until:<25}  {size(info.size):>10}  {info.version}  {info.key}")
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
@@ -56,22 +56,17 @@ def moment(seconds: float) -> str:
 
 
 @contextmanager
-def _progress(summary: Summary, done: str, quiet: bool) -> Iterator[None]:
+def progress(line: Callable[[float], str], *, quiet: bool = False) -> Iterator[None]:
+    """On a terminal, keep showing a line, which is made from the seconds so far."""
     if not sys.stderr.isatty() or (quiet and sys.stdout.isatty()):
         yield
         return
     from rich.console import Console  # slow to import, and needed only on a terminal
     from rich.live import Live
 
-    started = time.monotonic()
-
-    def line() -> str:
-        moved = summary.bytes + summary.streaming_bytes
-        rate = moved / (time.monotonic() - started)
-        return f"{done} {counted(summary.objects, 'object')}, {size(moved)} ({size(rate)}/s)"
-
+    started, console = time.monotonic(), Console(stderr=True, highlight=False)
     with Live(
-        get_renderable=line, console=Console(stderr=True, highlight=False), transient=True, redirect_stdout=False
+        get_renderable=lambda: line(time.monotonic() - started), console=console, transient=True, redirect_stdout=False
     ):
         yield
 
@@ -80,11 +75,16 @@ def _progress(summary: Summary, done: str, quiet: bool) -> Iterator[None]:
 def reporting(verb: str, done: str, *, dry_run: bool, as_json: bool, quiet: bool = False) -> Iterator[Summary]:
     """A summary to fill, shown as progress meanwhile and printed afterwards. Anything skipped is a failure."""
     summary = Summary()
+
+    def line(seconds: float) -> str:
+        moved = summary.bytes + summary.streaming_bytes
+        return f"{done} {counted(summary.objects, 'object')}, {size(moved)} ({size(moved / seconds)}/s)"
+
     if dry_run and not as_json:
         summary.on_done = lambda name, _: say(f"would {verb} {name}")
         yield summary
     else:
-        with _progress(summary, done, quiet):
+        with progress(line, quiet=quiet):
             yield summary
     if as_json and not quiet:
         fields = {name: getattr(summary, name) for name in ("objects", "bytes", "skipped")}

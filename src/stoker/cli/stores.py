@@ -1,35 +1,56 @@
-"""Commands about a whole store: serve, status, mb, rb, bench."""
+"""Commands about a whole store: serve, keeper, status, bench."""
 
 import logging
 import math
+import os
 import shlex
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NoReturn
 
 import click
 
-from stoker.cli.output import counted, dry_run_option, json_option, say, say_json, say_json_list, say_table, size
+from stoker.cli.options import bytes_per_second, seconds
+from stoker.cli.output import counted, json_option, say, say_json, say_json_list, say_table, size
+from stoker.client.collection import GRACE_SECONDS
 from stoker.client.store import connect
-from stoker.client.urls import SCHEME, Url
-from stoker.errors import Conflict, InvalidInput
+from stoker.errors import InvalidInput, NotFound
+from stoker.format.durations import format_duration
+from stoker.keeper.settings import Settings
+
+_KEEPER_OPTIONS = [
+    ("--repair-rate", "bytes_per_second", "100MB", "The most that the keeper moves in a second, or 'off'."),
+    ("--repair-after", "patience_seconds", "5m", "How long a node may be down before its chunks are rebuilt."),
+    ("--scrub-every", "scrub_seconds", "7d", "How often each chunk is read and checked, or 'off'."),
+    ("--grace", "grace_seconds", format_duration(GRACE_SECONDS), "How long a replaced or deleted version stays."),
+    ("--backup-every", "backup_seconds", "1h", "How often the catalog is backed up, or 'off'."),
+]
 
 
-@click.command()
-@click.argument("directory", type=click.Path(path_type=Path))
-@click.option("--nodes", type=click.IntRange(1, 256), help="How many nodes. [default: as many as it has, or 1]")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=7420, show_default=True, help="0 picks a free one.")
-def serve(directory: Path, nodes: int | None, host: str, port: int) -> None:
-    """Serve the store in DIRECTORY until stopped.
+def _keeper_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option(
+        "--backup-dir",
+        "backup_folder",
+        metavar="DIR",
+        type=os.path.abspath,
+        help="Best on another disk. [default: backups in the store's directory]",
+    )(command)
+    command = click.option(
+        "--backup-keep", "backups_kept", type=click.IntRange(1), default=3, show_default=True, help="How many backups."
+    )(command)
+    for flag, name, default, text in reversed(_KEEPER_OPTIONS):
+        metavar, callback = ("TIME", seconds) if name.endswith("_seconds") else ("BYTES", bytes_per_second)
+        option = click.option(
+            flag, name, metavar=metavar, default=default, show_default=True, callback=callback, help=text
+        )
+        command = option(command)
+    return command
 
-    \b
-    stoker serve /data/store --nodes 6 &
-    source /data/store/env
-    """
-    from stoker.deploy.supervisor import Supervisor
 
+def _exit_on_signals() -> None:
     def stop(number: int, frame: object) -> None:
         for name in stops:
             signal.signal(name, signal.SIG_IGN)
@@ -40,12 +61,53 @@ def serve(directory: Path, nodes: int | None, host: str, port: int) -> None:
     stops = [signal.SIGTERM, signal.SIGINT, *hang_up]
     for name in stops:
         signal.signal(name, stop)
-    with Supervisor(directory, nodes, host, port) as supervisor:
+
+
+def _wait_for_ever() -> NoReturn:
+    sys.stdout.flush()
+    while True:
+        time.sleep(1)  # not signal.pause(), which would miss a signal that another thread received
+
+
+@click.command()
+@click.argument("directory", type=click.Path(path_type=Path))
+@click.option("--nodes", type=click.IntRange(1, 256), help="How many nodes. [default: as many as it has, or 1]")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=7420, show_default=True, help="0 picks a free one.")
+@click.option("--no-keeper", is_flag=True, help="Repair, collect and back up nothing in the background.")
+@_keeper_options
+def serve(directory: Path, nodes: int | None, host: str, port: int, no_keeper: bool, **settings: Any) -> None:
+    """Serve the store in DIRECTORY until stopped.
+
+    \b
+    stoker serve /data/store --nodes 6 &
+    source /data/store/env
+    """
+    from stoker.deploy.supervisor import Supervisor
+
+    _exit_on_signals()
+    with Supervisor(directory, nodes, host, port, None if no_keeper else Settings(**settings)) as supervisor:
         say(f"serving {supervisor.directory.path} at {supervisor.location} with {counted(supervisor.nodes, 'node')}")
         say(f"to use it: source {shlex.quote(str(supervisor.directory.path / 'env'))}")
-        sys.stdout.flush()
-        while True:
-            time.sleep(1)  # not signal.pause(), which would miss a signal that another thread received
+        _wait_for_ever()
+
+
+@click.command()
+@_keeper_options
+def keeper(**settings: Any) -> None:
+    """Repair, scrub, collect and back up until stopped. `stoker serve` does this already."""
+    from stoker.keeper.service import Keeper
+    from stoker.keeper.site import local_directory
+
+    _exit_on_signals()
+    store, chosen = connect(), Settings(**settings)
+    try:
+        directory = local_directory(store) if chosen.backup_seconds else None
+    except NotFound as error:
+        raise NotFound(f"{error}, or add --backup-every off") from None
+    Keeper(store, chosen, directory).start()
+    say(f"keeping {store.location}")
+    _wait_for_ever()
 
 
 @click.command()
@@ -67,52 +129,17 @@ def status(as_json: bool) -> None:
         ]
     )
     say("")
-    rows = [(n.id[:8], n.state, n.address, str(n.pid), size(n.free_bytes), n.path) for n in found.nodes]
+    states = [n.state + f" ({n.disk})" * (n.state == "up" and n.disk != "good") for n in found.nodes]
+    rows = [
+        (n.id[:8], state, n.address, str(n.pid), size(n.free_bytes), n.path)
+        for n, state in zip(found.nodes, states, strict=True)
+    ]
     say_table([("NODE", "STATE", "ADDRESS", "PID", "FREE", "PATH"), *rows])
     say("")
     for line in [f"finding: {finding}" for finding in found.findings] or ["no findings"]:
         say(line)
     for note in found.notes:
         say(f"note: {note}")
-
-
-def _bucket_name(text: str) -> str:
-    url = Url.parse(text if "://" in text else SCHEME + text)
-    if url.key or url.snapshot:
-        raise InvalidInput(f"{text} is more than a bucket; write {SCHEME}{url.bucket}")
-    return url.bucket
-
-
-@click.command()
-@click.argument("bucket")
-@click.option("--code", metavar="K+M", help="The erasure code, such as 10+4. [default: by the number of nodes]")
-@click.option("-p", "--exist-ok", is_flag=True, help="Succeed if the bucket exists.")
-def mb(bucket: str, code: str | None, exist_ok: bool) -> None:
-    """Make a bucket.
-
-    \b
-    stoker mb stoker://data
-    """
-    name = _bucket_name(bucket)
-    connect().create_bucket(name, exist_ok, code=code)
-    say(f"{SCHEME}{name}")
-
-
-@click.command()
-@click.argument("bucket")
-@click.option("-f", "--force", is_flag=True, help="Delete its objects and snapshots with it.")
-@dry_run_option
-def rb(bucket: str, force: bool, dry_run: bool) -> None:
-    """Remove an empty bucket."""
-    name, store = _bucket_name(bucket), connect()
-    snapshots = len(store.bucket(name).snapshots())
-    objects = sum(info.objects for info in store.buckets() if info.name == name)
-    contents = f"{counted(objects, 'object')} and {counted(snapshots, 'snapshot')}"
-    if (objects or snapshots) and not force:
-        raise Conflict(f"the bucket {name!r} is not empty: it has {contents}; add --force to delete them with it")
-    if not dry_run:
-        store.delete_bucket(name, force=force)
-    say(f"{'would delete' if dry_run else 'deleted'} {SCHEME}{name}" + (f", with {contents}" if force else ""))
 
 
 @click.command()
@@ -132,4 +159,4 @@ def bench(scale: float, as_json: bool) -> None:
         sys.stdout.flush()
 
 
-COMMANDS = [serve, status, mb, rb, bench]
+COMMANDS = [serve, keeper, status, bench]

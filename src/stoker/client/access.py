@@ -2,7 +2,9 @@
 
 from typing import TypeVar
 
-from stoker.catalog.messages import OpenBucket
+from stoker.catalog.messages import Grant, OpenBucket
+from stoker.client.collection import Share
+from stoker.client.misses import Misses
 from stoker.client.nodes import Nodes
 from stoker.client.session import Session, Token
 from stoker.transport.service import Request
@@ -13,11 +15,13 @@ R = TypeVar("R")
 class Access:
     """Follows the bucket's name: if the bucket is deleted and made again, the next token is for the new one."""
 
-    def __init__(self, session: Session, nodes: Nodes, name: str) -> None:
+    def __init__(self, session: Session, nodes: Nodes, name: str, opening: Request[Grant] | None = None) -> None:
         self.session = session
         self.nodes = nodes
         self.name = name
-        self.token = Token(lambda within_seconds: session.call(OpenBucket(name), within_seconds))
+        self.token = token = Token(lambda within_seconds: session.call(opening or OpenBucket(name), within_seconds))
+        self.share = Share(session, nodes)
+        self.misses = Misses(lambda report: session.line.call(report, token, 0))
 
     def call(self, request: Request[R], within_seconds: float | None = None) -> R:
         return self.session.line.call(request, self.token, within_seconds)

@@ -3,11 +3,14 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast, get_args
 
+from stoker.catalog.messages import PolicyChange
 from stoker.errors import InvalidInput
+from stoker.format.durations import Duration, parse_duration
+from stoker.format.extents import Codec
 from stoker.format.ids import ID_BYTES
-from stoker.format.limits import check_key, check_metadata
+from stoker.format.limits import check_key, check_metadata, check_prefix
 from stoker.format.plan import Attributes
 
 Buffer = Any  # anything with the buffer protocol, which has no type before Python 3.12
@@ -90,3 +93,20 @@ def conditions_of(key: str, if_absent: bool, if_version: str | None) -> dict[str
     if if_version is not None:
         return {key: parse_id(if_version, "a version")}
     return {key: None} if if_absent else {}
+
+
+def policy_change(
+    compression: str | None, history: Duration | None, expire: Mapping[str, Duration | None] | None
+) -> PolicyChange:
+    if compression is not None and compression not in get_args(Codec):
+        raise InvalidInput(f"compression must be 'zstd' or 'none', not {compression!r:.60}")
+    if not isinstance(expire, Mapping | None):
+        raise InvalidInput(f"expire must map prefixes to ages, as in {{'tmp/': '7d'}}; not be {expire!r:.60}")
+    rules = {}
+    for prefix, age in (expire or {}).items():
+        check_prefix(prefix)
+        rules[prefix] = 0 if age is None else parse_duration(age, f"the age at which {prefix!r} expires")
+        if not rules[prefix] and age not in (None, "off"):
+            raise InvalidInput(f"objects under {prefix!r} cannot expire at once; give an age, or 'off' for no rule")
+    seconds = None if history is None else parse_duration(history, "history")
+    return PolicyChange(cast(Codec | None, compression), seconds, rules)

@@ -10,10 +10,10 @@ from functools import partial
 
 from stoker.client.access import Access
 from stoker.client.process import this_process
-from stoker.client.rebuild import AVOIDED, BadPage, Piece, Rebuild, Span, split_spans
+from stoker.client.rebuild import AVOIDED, BadPage, Piece, Rebuild, Span, check_header, split_spans
 from stoker.errors import Corrupt, StaleToken, StokerError
-from stoker.format.checksum import PAGE_BYTES, crc32c, page_table, table_slice
-from stoker.format.chunk import HEADER_BYTES, ChunkHeader, header_length
+from stoker.format.checksum import PAGE_BYTES, page_table, table_slice
+from stoker.format.chunk import HEADER_BYTES, header_length
 from stoker.node.messages import ReadChunks
 from stoker.transport.service import Call
 
@@ -25,6 +25,8 @@ _NO_BYTES = memoryview(b"")
 
 def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[bytes, StokerError]:
     """Fill the spans. Returns, by block, why any could not be: Unavailable may pass, and Corrupt will not."""
+    if moved := access.misses.moved:
+        spans = [(moved.get(layout, layout), offset, target) for layout, offset, target in spans]
     batches = []
     overhead = 2 * PAGE_BYTES if verify else 1024
     first = size = 0
@@ -99,6 +101,22 @@ class _Batch:
         )
 
     def _rebuild(self, rebuilds: list[Rebuild]) -> dict[bytes, StokerError]:
+        self._gather(rebuilds)
+        failures: dict[bytes, StokerError] = {}
+        for rebuild in rebuilds:
+            block = rebuild.layout.block
+            self._access.misses.note(rebuild.layout, rebuild.bad_chunks())
+            if any(rebuild.solutions()):
+                self._access.session.counters.add("rebuilds", len(rebuild.lost))
+                if self._verify and not (self._matches_block(rebuild) or self._outvote(rebuild)):
+                    failures[block] = Corrupt(f"the parity of block {block.hex()} does not match its data")
+            elif pages := rebuild.single_pages():
+                failures |= _Batch(self._access, verify=True).read(pages)
+            else:
+                failures[block] = rebuild.failure()
+        return failures
+
+    def _gather(self, rebuilds: list[Rebuild]) -> None:
         while wanted := [
             (rebuild, Piece(rebuild.layout, index, rebuild.offset, self._scratch(rebuild.length_in(index))))
             for rebuild in rebuilds
@@ -111,21 +129,15 @@ class _Batch:
                 else:
                     rebuild.sources[piece.index] = piece.target
 
-        failures: dict[bytes, StokerError] = {}
-        for rebuild in rebuilds:
-            block = rebuild.layout.block
-            if rebuild.solve():
-                self._access.session.counters.add("rebuilds", len(rebuild.lost))
-                if self._verify and not all(map(self._matches_block, rebuild.lost)):
-                    failures[block] = Corrupt(f"the parity of block {block.hex()} does not match its data")
-            elif pages := rebuild.single_pages():
-                failures |= _Batch(self._access, verify=True).read(pages)
-            else:
-                failures[block] = rebuild.failure()
-        return failures
+    def _outvote(self, rebuild: Rebuild) -> bool:
+        """Parity that was computed wrongly passes its own checksums. Look for k chunks without it."""
+        rebuild.wanted = len(rebuild.layout.chunks)
+        self._gather([rebuild])
+        return any(self._matches_block(rebuild) for _ in rebuild.solutions())
 
-    def _matches_block(self, piece: Piece) -> bool:
-        return page_table(piece.target) == table_slice(self._tables[piece.layout.block], piece.start, len(piece.target))
+    def _matches_block(self, rebuild: Rebuild) -> bool:
+        table = self._tables[rebuild.layout.block]
+        return all(page_table(p.target) == table_slice(table, p.start, len(p.target)) for p in rebuild.lost)
 
     def _fetch(self, pieces: list[Piece]) -> bool:
         """Fill each piece or give it an error. Returns whether all were filled."""
@@ -178,13 +190,6 @@ class _Batch:
         return calls
 
     def _own_table(self, piece: Piece, stored_header: memoryview) -> bytes:
-        header, layout = ChunkHeader.decode(stored_header), piece.layout
-        if (header.block, header.k, header.index, crc32c(header.block_table)) != (
-            layout.block,
-            layout.k,
-            piece.index,
-            layout.table_crc,
-        ):
-            raise Corrupt("the chunk is not the one that was written")
-        self._tables[layout.block] = header.block_table
+        header = check_header(stored_header, piece.layout, piece.index)
+        self._tables[header.block] = header.block_table
         return header.own_table

@@ -4,13 +4,16 @@ A node that fails is replaced by a spare. With no spare, k is narrowed and m is 
 With fewer than m + 1 nodes the write is refused.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 from stoker.client.lease import Lease
 from stoker.client.process import this_process
 from stoker.client.retry import Deadline
 from stoker.errors import AccessDenied, NoSpace, StokerError, Unavailable
 from stoker.format import erasure
 from stoker.format.checksum import crc32c, page_table
-from stoker.format.chunk import ChunkHeader, is_parity
+from stoker.format.chunk import HEADER_BYTES, ChunkHeader, is_parity
 from stoker.format.layout import Layout, chunk_range, fitting_k, stride_of
 from stoker.node.messages import WriteChunk
 from stoker.transport.service import Call
@@ -28,9 +31,11 @@ def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
             preferred = [node for node in willing if node not in avoided]
             nodes = preferred if len(preferred) > code.m else willing
             k = fitting_k(len(data), min(code.k, len(nodes) - code.m))
-            if layout := _spread(lease, block, data, k, code.m, nodes, failures):
+            spread = Spread(lease, block, data, k, code.m)
+            if layout := spread.over(nodes):
                 session.counters.add("bytes_written", len(data))
                 return layout
+            failures |= spread.failures
             session.counters.add("retries")
 
         lasting = [error for error in failures.values() if type(error) in (NoSpace, AccessDenied)]
@@ -44,51 +49,55 @@ def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
         lease.renew()
 
 
-def _spread(
-    lease: Lease,
-    block: bytes,
-    data: memoryview,
-    k: int,
-    m: int,
-    nodes: list[bytes],
-    failures: dict[bytes, StokerError],
-) -> Layout | None:
-    """Store the block as k + m chunks on the first of `nodes` that take them, or return None if too few do."""
-    access = lease.access
-    table = page_table(data)
-    stride = stride_of(len(data), k)
-    with this_process().buffers.borrow(m * stride if k > 1 else 0) as scratch:
-        contents = {}
-        for index in range(k + m):
-            start, length = chunk_range(len(data), k, index)
-            contents[index] = scratch[(index - k) * stride :][:length] if is_parity(k, index) else data[start:][:length]
-        parity = {index: content for index, content in contents.items() if is_parity(k, index)}
-        if parity:
-            erasure.solve({index: contents[index] for index in range(k)}, parity)
+@dataclass
+class Spread:
+    """One try at storing a block as k + m chunks. Those that are `kept`, as (node, chunk) by index, exist already."""
 
-        placed: dict[int, tuple[bytes, bytes]] = {}
-        while unplaced := [index for index in contents if index not in placed]:
-            if len(nodes) < len(unplaced):
-                return None
-            token, calls, attempts = lease.grant().token, {}, []
-            for index, node in zip(unplaced, nodes, strict=False):
-                chunk = lease.new_id()
-                own = page_table(parity[index]) if index in parity else b""
-                header = ChunkHeader(
-                    index, k, m, access.session.store, lease.bucket, block, chunk, len(data), table, own
-                )
-                calls[node] = Call("", token, WriteChunk(node), send=(header.encode(), contents[index]))
-                attempts.append((index, chunk, node))
-            nodes = nodes[len(unplaced) :]
-            access.nodes.run(calls, access.session.timeout_seconds / 2)
-            for index, chunk, node in attempts:
-                error = calls[node].error
-                if error is None:
-                    placed[index] = chunk, node
-                else:
-                    failures[node] = error
-                    if not isinstance(error, Unavailable):
-                        lease.refusing.add(node)
+    lease: Lease
+    block: bytes
+    data: memoryview
+    k: int
+    m: int
+    kept: Mapping[int, tuple[bytes, bytes]] = field(default_factory=dict)
+    sent: list[tuple[bytes, bytes, int]] = field(default_factory=list)  # node, chunk and size, taken or not
+    failures: dict[bytes, StokerError] = field(default_factory=dict)  # by node
 
-    chunks, holders = zip(*(placed[index] for index in contents), strict=True)
-    return Layout(block, len(data), crc32c(table), k, chunks, holders)
+    def over(self, nodes: list[bytes]) -> Layout | None:
+        """Use the first of `nodes` that take a chunk, or return None if too few do."""
+        data, k, count = self.data, self.k, self.k + self.m
+        table, stride = page_table(data), stride_of(len(data), k)
+        placed = dict(self.kept)
+        with this_process().buffers.borrow(self.m * stride if k > 1 else 0) as scratch:
+            contents = {}
+            for index in range(count):
+                start, length = chunk_range(len(data), k, index)
+                contents[index] = (scratch[(index - k) * stride :] if is_parity(k, index) else data[start:])[:length]
+            if parity := {i: content for i, content in contents.items() if is_parity(k, i) and i not in placed}:
+                erasure.solve({index: contents[index] for index in range(k)}, parity)
+            while unplaced := {index: content for index, content in contents.items() if index not in placed}:
+                if len(nodes) < len(unplaced):
+                    return None
+                placed |= self._send(unplaced, nodes, table)
+                nodes = nodes[len(unplaced) :]
+        holders, chunks = zip(*(placed[index] for index in range(count)), strict=True)
+        return Layout(self.block, len(data), crc32c(table), k, chunks, holders)
+
+    def _send(
+        self, contents: dict[int, memoryview], nodes: list[bytes], table: bytes
+    ) -> dict[int, tuple[bytes, bytes]]:
+        lease, session = self.lease, self.lease.access.session
+        token, calls, attempts = lease.grant().token, {}, {}
+        for (index, content), node in zip(contents.items(), nodes, strict=False):
+            chunk, own = lease.new_id(), page_table(content) if is_parity(self.k, index) else b""
+            ids = session.store, lease.bucket, self.block, chunk
+            header = ChunkHeader(index, self.k, self.m, *ids, len(self.data), table, own)
+            calls[node] = Call("", token, WriteChunk(node), send=(header.encode(), content))
+            attempts[index] = node, chunk
+            self.sent.append((node, chunk, HEADER_BYTES + len(content)))
+        lease.access.nodes.run(calls, session.timeout_seconds / 2)
+        for node, call in calls.items():
+            if call.error:
+                self.failures[node] = call.error
+                if not isinstance(call.error, Unavailable):
+                    lease.refusing.add(node)
+        return {index: place for index, place in attempts.items() if place[0] not in self.failures}

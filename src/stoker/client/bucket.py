@@ -1,24 +1,28 @@
 """A bucket: a view of it as it is now, and every way to change it."""
 
 import builtins
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 from stoker.catalog import messages
-from stoker.client.arguments import Buffer, attributes_of, check_ranges, clip_range, conditions_of, readable
+from stoker.client import history
+from stoker.client.arguments import Buffer, attributes_of, check_ranges, clip_range, conditions_of, parse_id, readable
 from stoker.client.connection import Channel
 from stoker.client.draft import Draft
 from stoker.client.files import ObjectReader, ObjectWriter
+from stoker.client.pin import Pin
 from stoker.client.retry import Deadline
 from stoker.client.transaction import Transaction
 from stoker.client.upload import Upload
 from stoker.client.view import FrozenView, View
-from stoker.errors import Conflict, InvalidInput, StokerError
+from stoker.errors import Conflict, InvalidInput, NotFound, StokerError
 from stoker.format.checksum import combine, crc32c
 from stoker.format.ids import new_id
 from stoker.format.limits import check_key, check_prefix, check_snapshot_name
-from stoker.format.plan import SMALL_BYTES, ObjectInfo, Source
+from stoker.format.plan import SMALL_BYTES, ObjectInfo, Source, VersionInfo
 
 _BATCH_OBJECTS, _BATCH_BYTES = 8192, 256 * 2**20  # put_many commits at whichever comes first
 _CHECKSUM_BYTES = 16 * 2**20
@@ -202,15 +206,87 @@ class Bucket(View):
         return self._access().call(messages.ListSnapshots())
 
     def delete_snapshot(self, name: str) -> None:
-        self._access().call(messages.DeleteSnapshot(self._find_snapshot(name)))
+        self._access().call(messages.DeleteSnapshot(self._find_snapshot(name).id))
+        self._access().share.pay()
 
     def at(self, snapshot: str) -> View:
         """The bucket as it was at a snapshot, read-only. Its plans are cached, so a key is planned only once."""
-        return FrozenView(self.name, self._access, self._find_snapshot(snapshot))
+        return FrozenView(self.name, self._access, self._find_snapshot(snapshot).id)
 
-    def _find_snapshot(self, name: str) -> bytes:
+    def diff(self, snapshot: str, other: str | None = None, prefix: str = "") -> Iterator[history.Change]:
+        """What changed from a snapshot to another, or to now: lazily, in key order, by size, checksum and metadata."""
+        prefix = self._within(prefix, snapshot, other)
+        changes = history.changed_versions(self.at(snapshot), self if other is None else self.at(other), prefix)
+        return itertools.filterfalse(history.looks_same, changes)
+
+    def restore(self, snapshot: str, prefix: str = "") -> int:
+        """Make what is under `prefix` as it was at a snapshot, deleting what was not there then. No bytes move.
+
+        Returns how many objects changed. Up to 100,000 change in one commit.
+        """
+        with self._restoring(snapshot, prefix) as changes:
+            return history.apply_changes(self._channel, changes)
+
+    def clone(self, snapshot: str, prefix: str, to: str) -> int:
+        """Copy what a snapshot has under `prefix` to under `to`, and return how many that was. No bytes move."""
+        with self._cloning(snapshot, prefix, to) as changes:
+            return history.apply_changes(self._channel, changes)
+
+    def versions(self, prefix: str = "") -> Iterator[VersionInfo]:
+        """The current versions and those in the bucket's history: lazily, by key, and then oldest first."""
+        check_prefix(prefix)
+        return history.list_versions(self._access, prefix)
+
+    def at_version(self, key: str, version: str) -> View:
+        """A pinned view in which `key` is at that version. Close it when done."""
+        check_key(key)
+        pin = Pin(self._access, key, None, parse_id(version, "a version"))
+        return FrozenView(self.name, self._access, pin.hold.id, pin)
+
+    def undelete(self, key: str, version: str | None = None) -> ObjectInfo:
+        """Bring a deleted object back from the history; or, given a version, make that the current one."""
+        with self.at_version(key, self._last_deleted(key) if version is None else version) as view:
+            draft = self._channel.draft()
+            draft.copy(view.stat(key), key)
+            draft.require(conditions_of(key, version is None, None))
+            return draft.info(draft.commit())
+
+    def _last_deleted(self, key: str) -> str:
+        check_key(key)
+        for last in history.deleted_objects(history.list_versions(self._access, key, whole_key=True)):
+            return last.version
+        if self.exists(key):
+            raise Conflict(f"{key!r} has not been deleted; to go back to an earlier version, name that version")
+        raise NotFound(
+            f"the history of {self.name!r} has no {key!r}; look in its snapshots, and to keep deleted objects "
+            f"from now on, run `stoker bucket set {self.name} --history 7d`"
+        )
+
+    @contextmanager
+    def _restoring(self, snapshot: str, prefix: str) -> Iterator[Iterator[history.Change]]:
+        prefix = self._within(prefix, snapshot)
+        with self.at(snapshot).pin(prefix) as then, self.pin(prefix) as now:
+            yield history.changed_bytes(now, then, prefix)
+
+    @contextmanager
+    def _cloning(self, snapshot: str, prefix: str, to: str) -> Iterator[Iterator[history.Change]]:
+        check_prefix(to)
+        with self.at(snapshot).pin(self._within(prefix, snapshot)) as then:
+            yield (history.Change(to + info.key.removeprefix(prefix), None, info) for info in then.list(prefix))
+
+    def _within(self, prefix: str, *snapshots: str | None) -> str:
+        """The part of a prefix that the snapshots cover. They say nothing about the rest."""
+        check_prefix(prefix)
+        for name in snapshots:
+            covered = "" if name is None else self._find_snapshot(name).prefix
+            if not (prefix.startswith(covered) or covered.startswith(prefix)):
+                raise InvalidInput(f"the snapshot {name!r} covers only {covered!r}, not {prefix!r}; use another")
+            prefix = max(prefix, covered)
+        return prefix
+
+    def _find_snapshot(self, name: str) -> messages.Hold:
         check_snapshot_name(name)
-        return self._access().call(messages.FindSnapshot(name)).id
+        return self._access().call(messages.FindSnapshot(name))
 
     def _copy(self, src: str, dst: str, *, moving: bool) -> ObjectInfo:
         check_key(dst)

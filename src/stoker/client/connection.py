@@ -28,6 +28,9 @@ class Connection:
     def session(self, within_seconds: float | None = None) -> Session:
         return self._live.get(lambda: _Live(self.config, within_seconds)).session
 
+    def nodes(self) -> Nodes:
+        return self._live.get(lambda: _Live(self.config, None)).nodes
+
     def bucket(self, name: str, *, reopen: bool = False) -> tuple[Leases, GroupCommitter]:
         live = self._live.get(lambda: _Live(self.config, None))
         if name not in live.buckets:

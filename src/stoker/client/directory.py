@@ -60,12 +60,27 @@ def _try_lock(file: OpenFile, kind: int) -> bool:
 def describe_node(node: Node, address: str) -> Heartbeat:
     """The heartbeat of a node in a store's directory. Such nodes share one host, whatever it is called today."""
     free, total = node.space()
-    return Heartbeat(node.id, address, os.getpid(), "localhost", str(node.path), node.path.stat().st_dev, free, total)
+    try:
+        device, disk = node.path.stat().st_dev, node.files.condition()
+    except OSError as error:
+        raise from_os_error(error, f"find the node in {node.path}") from error
+    node.files.close_stale()
+    return Heartbeat(node.id, address, os.getpid(), "localhost", str(node.path), device, free, total, disk)
 
 
 class StoreDirectory:
-    def __init__(self, path: Path, timeout_seconds: float = 30, mountinfo: Path = Path("/proc/self/mountinfo")) -> None:
-        """Open the store in `path`, first making one if the directory is missing or empty."""
+    def __init__(
+        self,
+        path: Path,
+        timeout_seconds: float = 30,
+        mountinfo: Path = Path("/proc/self/mountinfo"),
+        *,
+        recovering: bool = False,
+    ) -> None:
+        """Open the store in `path`, first making one if the directory is missing or empty.
+
+        When `recovering`, nothing is made, and the nodes may be all that is left.
+        """
         self.path = path = Path(os.path.realpath(path))
         self._timeout_seconds = timeout_seconds
         self._disk = Disk()
@@ -78,8 +93,12 @@ class StoreDirectory:
                     f"{path} is on a network file system ({kind}), where a store is not safe; "
                     "use a local disk, and share it with `stoker serve`"
                 )
+        if recovering and not any(path.glob("nodes/*/node.json")):
+            raise InvalidInput(f"{path} has no nodes; give the store's directory, with its disks at nodes/0 and so on")
         with self.changing():
             if not (path / "stoker.json").exists():
+                if recovering:
+                    return
                 self._create()
             self._check_format()
 
@@ -109,10 +128,8 @@ class StoreDirectory:
         if all(file.name == "lost+found" for file in self.path.glob("nodes/*/*")):
             names.discard("nodes")  # empty disks, mounted in readiness
         if names and unfinished.name not in names:
-            raise InvalidInput(
-                f"{self.path} is not a store: it has files ({min(names)}) but no stoker.json; "
-                "give a new or empty directory"
-            )
+            fix = "run `stoker catalog restore`" if "nodes" in names else "give a new or empty directory"
+            raise InvalidInput(f"{self.path} is not a store: it has files ({min(names)}) but no stoker.json; {fix}")
         self._disk.replace(unfinished, msgspec.json.encode(_Marker(FORMAT)))
         for leftover in self.path.glob("catalog.db*"):
             leftover.unlink()
@@ -145,7 +162,9 @@ class StoreDirectory:
     def open_catalog(self) -> Catalog:
         for name in ("master.key", "catalog.db"):
             if not (self.path / name).exists():
-                raise Corrupt(f"the store in {self.path} has lost its {name}; put back a copy of it")
+                raise Corrupt(
+                    f"the store in {self.path} has lost its {name}; put it back, or run `stoker catalog restore`"
+                )
         # Even to read, SQLite must first make its shared-memory file. On a full disk the reserve gives way to it.
         reserve = self.path / "reserve"
         with self.changing():
@@ -159,6 +178,9 @@ class StoreDirectory:
                 if not reserve.exists() and self._disk.space(self.path)[0] > 4 * _RESERVE_BYTES:
                     self._disk.replace(reserve, os.urandom(_RESERVE_BYTES))
             return catalog
+
+    def mark(self) -> None:
+        self._disk.replace(self.path / "stoker.json", msgspec.json.encode(_Marker(FORMAT)))
 
     def node_count(self) -> int:
         numbers = [int(entry.name) for entry in self.path.glob("nodes/*") if re.fullmatch("[0-9]{1,3}", entry.name)]

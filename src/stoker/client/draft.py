@@ -43,7 +43,7 @@ class Draft:
         if len(data) <= SMALL_BYTES and type(data.obj) is not bytes:
             data = memoryview(bytes(data))  # if another thread changed it halfway, its CRC would never match
         start = self.packer.position
-        self.packer.append(data, stable=stable)
+        self.packer.append(data, stable=stable, last=True)
         self._changes[key] = _Object(len(data), crc32c(data), attributes, start)
 
     def put_stream(self, key: str, crc: int, attributes: Attributes | None) -> None:
@@ -114,4 +114,6 @@ def commit_drafts(packer: Packer, drafts: Sequence[Draft]) -> list[Receipt]:
     commits = [draft.message() for draft in drafts]
     if packer.upload:
         commits.append(Commit(new_stem(), [], ends=packer.upload))
-    return send_commits(packer.access, layouts, commits)[: len(drafts)]
+    receipts = send_commits(packer.access, layouts, commits)
+    packer.access.share.pay(*map(sum, zip(*(receipt.ended for receipt in receipts), strict=True)))
+    return receipts[: len(drafts)]

@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from stoker.catalog.messages import Key
+from stoker.catalog.messages import Heartbeat, Key
 from stoker.catalog.nodes import embedded_address
 from stoker.client.directory import StoreDirectory, describe_node
 from stoker.client.process import this_process
@@ -20,6 +22,11 @@ from stoker.transport.tcp import TcpTransport
 from stoker.transport.wire import join_address, split_address
 
 TCP = "tcp://"
+
+
+def default_location() -> str:
+    data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+    return os.environ.get("STOKER_STORE") or os.path.join(data_home, "stoker")
 
 
 def _addresses(location: str) -> list[str]:
@@ -46,8 +53,7 @@ class Config:
         if not (isinstance(timeout_seconds, int | float) and 0 < timeout_seconds <= 86400):
             raise InvalidInput(f"timeout_seconds must be above 0 and at most a day, not {timeout_seconds!r}")
         if location is None:
-            data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-            location = os.environ.get("STOKER_STORE") or os.path.join(data_home, "stoker")
+            location = default_location()
         text = os.fspath(location) if isinstance(location, str | os.PathLike) else ""
         if text.startswith(TCP):
             _addresses(text)
@@ -69,6 +75,8 @@ class Config:
 
 class Endpoint:
     """A transport, the catalog's address on it, and the key to show there."""
+
+    embedded = False  # and so with no keeper
 
     def __init__(self, transport: Transport, addresses: list[str], key: Key) -> None:
         self.transport = transport
@@ -99,7 +107,17 @@ class _Served(Endpoint):
             self._addresses = _addresses(announced[0])
 
 
+def _ask(nodes: list[Node]) -> list[Heartbeat]:
+    beats = []
+    for node in nodes:
+        with suppress(StokerError):  # its directory has been emptied, so it is down
+            beats.append(describe_node(node, embedded_address(node.id)))
+    return beats
+
+
 class _Embedded(Endpoint):
+    embedded = True
+
     def __init__(self, directory: StoreDirectory, lock: OpenFile, key: Key | None) -> None:
         self._lock: OpenFile | None = lock
         self._catalog = catalog = directory.open_catalog()
@@ -113,7 +131,7 @@ class _Embedded(Endpoint):
                     errors.append(error)
         if not nodes:
             raise errors[0]
-        catalog.embed([describe_node(node, embedded_address(node.id)) for node in nodes])
+        catalog.embed(partial(_ask, nodes))
         services: dict[str, Service] = {embedded_address(node.id): node for node in nodes}
         services[str(directory.path)] = catalog
         transport = LocalTransport(services, this_process().buffers)

@@ -64,3 +64,7 @@ class Leases:
                 pass  # it has ended, and nothing has been written under it for this caller
         self._current = lease = Lease(self.access)
         return lease
+
+    def retire(self) -> None:
+        """Have the next write take a new lease."""
+        self._current = None

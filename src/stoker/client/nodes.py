@@ -13,6 +13,7 @@ from stoker.transport.tcp import Silent
 from stoker.transport.wire import join_address, split_address
 
 _REFRESH_SECONDS = 1.0
+_PROBE_SECONDS = 3.0
 # How long a node is avoided. Trying one that refuses costs nothing; trying a silent one costs a wait.
 _AVOID_REFUSING_SECONDS = 1.0
 _AVOID_SILENT_SECONDS = 30.0
@@ -59,6 +60,13 @@ class Nodes:
             if isinstance(call.error, Unavailable):
                 seconds = _AVOID_SILENT_SECONDS if isinstance(call.error, Silent) else _AVOID_REFUSING_SECONDS
                 self._avoid_until[node] = time.monotonic() + seconds
+
+    def probe(self, calls: Mapping[bytes, Call[Any]]) -> dict[bytes, str]:
+        """Try nodes afresh, whatever they did before. Returns why each call that failed did."""
+        self._refresh(None)
+        self._avoid_until = {}
+        self.run(calls, _PROBE_SECONDS)
+        return {node: str(call.error) for node, call in calls.items() if call.error}
 
     def _refresh_if_due(self) -> None:
         if time.monotonic() > self._refreshed + _REFRESH_SECONDS:

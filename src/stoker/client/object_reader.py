@@ -1,5 +1,6 @@
 """Reads ranges of versions into the caller's buffers: exactly the bytes that were written, or an error."""
 
+import itertools
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -13,9 +14,11 @@ from stoker.client.retry import Deadline
 from stoker.errors import Corrupt, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.extents import BlockExtent, FrameExtent, ZeroExtent, cut_extents
+from stoker.format.layout import Layout
 from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES
 
 _ZEROS = memoryview(bytes(2**16))
+_FRAMES_BYTES = 16 * 2**20  # of compressed bytes that are held at once
 
 
 class Read(Struct, gc=False):
@@ -43,13 +46,17 @@ def _plan_and_read_again(planner: Planner, failed: list[tuple[Read, StokerError]
     deadline = Deadline(access.session.timeout_seconds)
     while failed:
         access.session.counters.add("retries")
+        access.misses.moved = {}  # it may be staler than the plans that are about to come
         pages = {(read.planned[0].version, read.start // PLAN_PAGE_BYTES): read.key for read, _ in failed}
         fresh = {page: planner.page(key, *page, fresh=True) for page, key in pages.items()}
+        stuck = False
         for read, error in failed:
             before, read.planned = read.planned, fresh[read.planned[0].version, read.start // PLAN_PAGE_BYTES]
-            if isinstance(error, Corrupt) and _same_places(read, before):
-                raise Corrupt(f"{read.key!r} is damaged beyond repair, so write it again: {error}")
-        if not deadline.pause():
+            if _same_places(read, before):
+                stuck = True
+                if isinstance(error, Corrupt):
+                    raise Corrupt(f"{read.key!r} is damaged beyond repair, so write it again: {error}")
+        if not (deadline.pause() if stuck else deadline.remains()):
             raise Unavailable(f"cannot read {failed[0][0].key!r}: {failed[0][1]}; see `stoker status`")
         failed = _read_verified(access, [read for read, _ in failed])
 
@@ -66,6 +73,7 @@ def _same_places(read: Read, before: Planned) -> bool:
 def _read_small(access: Access, reads: list[Read]) -> list[Read]:
     """Read whole small objects the quick way. Returns the other reads, and those that it did not work for."""
     spans: list[Span] = []
+    framed: list[tuple[FrameExtent, Layout, memoryview]] = []
     small, rest = [], []
     for read in reads:
         plan, layouts = read.planned
@@ -75,10 +83,18 @@ def _read_small(access: Access, reads: list[Read]) -> list[Read]:
                 spans.append((layouts[extent.block], extent.offset, read.target))
                 small.append(read)
                 continue
+            if type(extent) is FrameExtent:
+                framed.append((extent, layouts[extent.block], read.target))
+                small.append(read)
+                continue
         rest.append(read)
-    if spans and (failures := read_spans(access, spans, verify=False)):
-        rest += [read for read, span in zip(small, spans, strict=True) if span[0].block in failures]
-        small = [read for read, span in zip(small, spans, strict=True) if span[0].block not in failures]
+    failures = read_spans(access, spans, verify=False) if spans else {}
+    if framed:
+        failures |= _read_frames(access, framed, verify=False)
+    if failures:
+        failed = [getattr(read.planned[0].extents[0], "block", None) in failures for read in small]
+        rest += itertools.compress(small, failed)
+        small = [read for read, bad in zip(small, failed, strict=True) if not bad]
     return rest + [read for read in small if crc32c(read.target) != read.planned[0].crc32c]
 
 
@@ -96,7 +112,7 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
     """Read with every page checked. Returns the reads that failed, and why."""
     spans: list[Span] = []
     blocks: list[list[bytes]] = []
-    failures: dict[bytes, StokerError] = {}
+    framed: list[tuple[FrameExtent, Layout, memoryview]] = []
     for read in reads:
         plan, layouts = read.planned
         target = read.target
@@ -107,7 +123,7 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
                 spans.append((layouts[extent.block], extent.offset, part))
                 blocks[-1].append(extent.block)
             elif isinstance(extent, FrameExtent):
-                failures |= _read_frames(access, read, extent, part)
+                framed.append((extent, layouts[extent.block], part))
                 blocks[-1].append(extent.block)
             elif isinstance(extent, ZeroExtent):
                 for at in range(0, len(part), len(_ZEROS)):
@@ -115,19 +131,34 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
             else:
                 raise Unavailable(f"{read.key!r} is kept at an origin, which this release cannot read; upgrade Stoker")
         if target:
-            raise Corrupt(f"the catalog's plan for {read.key!r} has a gap; put back a copy of the catalog")
-    failures |= read_spans(access, spans, verify=True)
+            raise Corrupt(f"the catalog's plan for {read.key!r} has a gap; run `stoker fsck`")
+    failures = read_spans(access, spans, verify=True)
+    if framed:
+        failures |= _read_frames(access, framed, verify=True)
     if not failures:
         return []
     errors = [next((failures[block] for block in own if block in failures), None) for own in blocks]
     return [(read, error) for read, error in zip(reads, errors, strict=True) if error]
 
 
-def _read_frames(access: Access, read: Read, extent: FrameExtent, target: memoryview) -> dict[bytes, StokerError]:
-    from stoker.format.frames import decode_frames  # its libraries would slow every `import stoker`
+def _read_frames(
+    access: Access, framed: list[tuple[FrameExtent, Layout, memoryview]], *, verify: bool
+) -> dict[bytes, StokerError]:
+    from stoker.format.frames import decode_frames  # its libraries would slow every first use
 
-    with this_process().buffers.borrow(extent.stored_length) as stored:
-        failures = read_spans(access, [(read.planned[1][extent.block], extent.offset, stored)], verify=True)
-        if not failures:
-            decode_frames(extent, stored, target)
+    failures: dict[bytes, StokerError] = {}
+    offsets = list(itertools.accumulate((extent.stored_length for extent, _, _ in framed), initial=0))
+    for _, numbers in itertools.groupby(range(len(framed)), lambda number: offsets[number] // _FRAMES_BYTES):
+        batch = list(numbers)
+        base = offsets[batch[0]]
+        with this_process().buffers.borrow(offsets[batch[-1] + 1] - base) as scratch:
+            parts = [(*framed[n], scratch[offsets[n] - base : offsets[n + 1] - base]) for n in batch]
+            spans = [(layout, extent.offset, stored) for extent, layout, _, stored in parts]
+            failures |= read_spans(access, spans, verify=verify)
+            for extent, _, target, stored in parts:
+                try:
+                    if extent.block not in failures:
+                        decode_frames(extent, stored, target)
+                except Corrupt as error:
+                    failures[extent.block] = error.with_traceback(None)
     return failures

@@ -1,25 +1,33 @@
 """Turns a stream of bytes into blocks, with a few in flight at once.
 
-One large object and ten thousand small ones are the same thing here: ranges of the stream.
+One large object and ten thousand small ones are the same thing here: ranges of the stream. In a bucket
+that compresses, some ranges are stored as frames, and positions still count the bytes that were appended.
 """
 
 import bisect
+import itertools
 from collections import deque
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from stoker.catalog.messages import Commit, CreateUpload, Put
 from stoker.client.block_writer import write_block
 from stoker.client.commit import check_receipt, send_commits
 from stoker.client.lease import Lease, Leases
 from stoker.client.process import this_process
-from stoker.format.extents import BlockExtent, Extent, cut_extents
+from stoker.format.extents import FRAME_BYTES, BlockExtent, Extent, FrameExtent, cut_extents
 from stoker.format.ids import derive, new_id, new_stem
 from stoker.format.layout import Layout
+from stoker.format.limits import MAX_PAGE_EXTENTS
 from stoker.format.plan import Source
+
+if TYPE_CHECKING:
+    from stoker.client.framer import Framer
 
 # So many blocks are handed to the catalog as a part of an upload, which keeps both the writer's memory
 # and the final commit small however long the stream is.
 BLOCKS_PER_PART = 1024
+_PART_BYTES = 64 * 2**30  # which a few blocks can hold, if they compress well
 
 _BLOCKS_IN_FLIGHT = 8
 _FIRST_BUFFER_BYTES = 256 * 1024  # so that many open files with little in each take little memory
@@ -36,21 +44,27 @@ class Packer:
         self._block_bytes = 0
         self._buffer = _NO_BUFFER
         self._filled = 0
+        self._framer: Framer | None = None
+        self._framed: list[tuple[int, int, tuple[int, ...]]] = []  # in the buffer: offset, length and frames' sizes
         self._flying: deque[Future[Layout]] = deque()
         self._layouts: list[Layout] = []  # of blocks that are durable but not yet in the catalog
         self._pieces: list[Extent | Source] = []  # the stream so far
         self._starts = [0]  # of each piece, and of the next
+        self._parts = 0  # how many of the pieces are parts of the upload
         self._error: BaseException | None = None
 
-    def append(self, data: memoryview, *, stable: bool) -> None:
-        """Add bytes to the stream. `stable` promises that they will not change before `finish` returns."""
+    def append(self, data: memoryview, *, stable: bool, last: bool = False) -> None:
+        """Add bytes to the stream. `stable` promises that they will not change before `finish` returns.
+
+        `last` says that they end an object, so that no frame spans two.
+        """
         end = self._filled + len(data)
-        if end < len(self._buffer):
+        if end < len(self._buffer) and not self._framer:
             self._buffer[self._filled : end] = data
             self._filled = end
         elif data:
             try:
-                self._append_across(data, stable)
+                self._append_across(data, stable, last)
             except BaseException as error:
                 self._error = error  # the stream has a hole, whether or not the caller carries on
                 raise
@@ -60,6 +74,8 @@ class Packer:
         """Make the whole stream durable, and return the blocks that the commit must bring along."""
         if self._error:
             raise self._error
+        if self._framer:
+            self._append_across(_NO_BUFFER, stable=True, last=True)
         buffer, self._buffer = self._buffer, _NO_BUFFER
         if self._filled:  # in this thread: a small write makes no hop
             self._layouts.append(self._store(buffer[: self._filled], buffer, self._next_block(self._filled)))
@@ -78,12 +94,37 @@ class Packer:
         last = bisect.bisect_left(self._starts, stop)
         return list(cut_extents(self._pieces[first:last], self._starts[first], start, stop))
 
-    def _append_across(self, data: memoryview, stable: bool) -> None:
+    def _append_across(self, data: memoryview, stable: bool, last: bool) -> None:
         if self._error:
             raise self._error
         if self._lease is None:
             self._lease = self._leases.current()
             self._block_bytes = self._lease.grant().code.block_bytes
+            if self._lease.grant().compression != "none":
+                from stoker.client.framer import Framer  # its libraries would slow every first use
+
+                self._framer = Framer()
+        if not self._framer:
+            self._append_stored(data, stable)
+            return
+        for run, frames in self._framer.feed(data, last=last):
+            if frames:
+                self._append_frames(len(run), frames)
+            else:
+                self._append_stored(run, stable)
+
+    def _append_frames(self, length: int, frames: list[bytes]) -> None:
+        """A frame is never split, so a block ends early when the next one does not fit."""
+        while frames:
+            count = bisect.bisect_right(list(itertools.accumulate(map(len, frames))), self._block_bytes - self._filled)
+            if not count:
+                self._launch_buffer()
+                continue
+            self._framed.append((self._filled, min(length, count * FRAME_BYTES), tuple(map(len, frames[:count]))))
+            self._append_stored(memoryview(b"".join(frames[:count])), stable=True)
+            frames, length = frames[count:], length - count * FRAME_BYTES
+
+    def _append_stored(self, data: memoryview, stable: bool) -> None:
         while data:
             count = min(len(data), self._block_bytes - self._filled)
             if stable and count == self._block_bytes:
@@ -93,9 +134,13 @@ class Packer:
                 self._buffer[self._filled : self._filled + count] = data[:count]
                 self._filled += count
                 if self._filled == self._block_bytes:
-                    buffer, self._buffer, self._filled = self._buffer, _NO_BUFFER, 0
-                    self._launch(buffer, buffer)
+                    self._launch_buffer()
             data = data[count:]
+
+    def _launch_buffer(self) -> None:
+        buffer, length = self._buffer, self._filled
+        self._buffer, self._filled = _NO_BUFFER, 0
+        self._launch(buffer[:length], buffer)
 
     def _reserve(self, size: int) -> None:
         if size > len(self._buffer):
@@ -109,9 +154,19 @@ class Packer:
     def _next_block(self, length: int) -> bytes:
         assert self._lease
         block = self._lease.new_id()
-        self._pieces.append(BlockExtent(length, block, 0))
-        self._starts.append(self._starts[-1] + length)
+        at = 0
+        for offset, framed_length, sizes in self._framed:
+            self._add_piece(BlockExtent(offset - at, block, at))
+            self._add_piece(FrameExtent(framed_length, block, offset, sizes, "zstd"))
+            at = offset + sum(sizes)
+        self._add_piece(BlockExtent(length - at, block, at))
+        self._framed.clear()
         return block
+
+    def _add_piece(self, piece: Extent | Source) -> None:
+        if piece.length:
+            self._pieces.append(piece)
+            self._starts.append(self._starts[-1] + piece.length)
 
     def _store(self, data: memoryview, buffer: memoryview | None, block: bytes) -> Layout:
         assert self._lease
@@ -125,7 +180,8 @@ class Packer:
         self._land(_BLOCKS_IN_FLIGHT - 1)
         block = self._next_block(len(data))
         self._flying.append(this_process().workers.submit(lambda: self._store(data, buffer, block)))
-        if len(self._layouts) + len(self._flying) >= BLOCKS_PER_PART:
+        unparted = self._starts[-1] - self._starts[self._parts]
+        if len(self._layouts) + len(self._flying) >= BLOCKS_PER_PART or unparted >= _PART_BYTES:
             self._land(0)
             self._commit_part()
 
@@ -138,10 +194,13 @@ class Packer:
         if self.upload is None:
             self.upload = new_id()
             self.access.call(CreateUpload(self.upload, "", self._lease.id))
-        first = len(self._pieces) - len(self._layouts)
-        # Its own checksum is left at zero: a part is never read, only composed into objects that have theirs.
-        commit = Commit(new_stem(), [Put(str(first), 0, self._pieces[first:])], into=self.upload)
+        firsts = range(self._parts, len(self._pieces), MAX_PAGE_EXTENTS)
+        # Their own checksums are left at zero: a part is never read, only composed into objects that have theirs.
+        parts = [Put(str(self._starts[at]), 0, self._pieces[at : at + MAX_PAGE_EXTENTS]) for at in firsts]
+        commit = Commit(new_stem(), list(parts), into=self.upload)
         check_receipt(*send_commits(self.access, self._layouts, [commit]))
-        self._pieces[first:] = [Source(self._starts[-1] - self._starts[first], derive(commit.id, 0), 0)]
-        del self._starts[first + 1 : -1]
+        del self._pieces[self._parts :], self._starts[self._parts + 1 :]
+        for serial, part in enumerate(parts):
+            self._add_piece(Source(sum(piece.length for piece in part.pieces), derive(commit.id, serial), 0))
+        self._parts = len(self._pieces)
         self._layouts = []

@@ -12,9 +12,11 @@ from stoker.format.ids import new_id
 
 
 class Pin:
-    def __init__(self, access: Callable[[], Access], prefix: str, within: bytes | None) -> None:
+    def __init__(
+        self, access: Callable[[], Access], prefix: str, within: bytes | None, version: bytes | None = None
+    ) -> None:
         self._access = access
-        self.hold = access().call(CreatePin(new_id(), prefix, within))
+        self.hold = access().call(CreatePin(new_id(), prefix, within, version))
         self._owner: int | None = os.getpid()
         self._released = False
         self._renewing: ProcessLocal[None] = ProcessLocal()

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
-from stoker.errors import StokerError
+from stoker.errors import NoSpace, StokerError, Unavailable
 from stoker.format._kernel import new_bytes
 from stoker.metrics import Counters
 from stoker.transport.buffers import BufferPool
@@ -22,6 +22,7 @@ _WORKERS = 16  # a disk merges the syncs of chunks that arrive together; with 4,
 _QUEUED_TASKS = 2  # each holds a block, so these and the workers bound the bytes in flight
 _IDLE_BUFFER_BYTES = 192 * 2**20
 _RENEW_SECONDS = 300
+_WAKE_SECONDS = 10  # well within the notice that the collector gives a lease or pin
 _COUNTERS = "catalog_calls node_calls bytes_written bytes_from_nodes bytes_from_cache rebuilds hedges retries"
 
 
@@ -120,30 +121,40 @@ class Renewer:
         self._thread: threading.Thread | None = None
 
     def keep(self, renewable: Renewable) -> None:
-        with self._lock, suppress(RuntimeError):  # no thread can start while the interpreter exits
+        with self._lock:
             self._kept.add(renewable)
+        self.start()
+
+    def start(self) -> None:
+        with self._lock, suppress(RuntimeError):  # no thread can start while the interpreter exits
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="stoker-renewer", daemon=True)
                 self._thread.start()
 
     def later(self, chore: Callable[[], None]) -> None:
-        """Run a chore in the background. Unlike a call to the catalog, this is safe in a finalizer."""
+        """Run a chore in the background, once started. Unlike a call to the catalog, this is safe in a finalizer."""
         self._chores.put(chore)
 
-    def renew_all(self) -> None:
+    def renew_all(self) -> bool:
+        """Returns whether every catalog could be reached."""
         with self._lock:
             kept = list(self._kept)
+        reached = True
         for renewable in kept:
-            with suppress(StokerError):  # there are many more tries before it lapses
+            try:
                 renewable.keep_alive()
+            except StokerError as error:
+                reached &= not isinstance(error, Unavailable | NoSpace)
+        return reached
 
     def _run(self) -> None:
+        tried = renewed = time.time()  # a clock that runs on while a laptop sleeps
         while True:
-            due = time.monotonic() + _RENEW_SECONDS
-            while (seconds := due - time.monotonic()) > 0:
-                with suppress(queue.Empty, StokerError):
-                    self._chores.get(timeout=seconds)()
-            self.renew_all()
+            with suppress(queue.Empty, StokerError):
+                self._chores.get(timeout=_WAKE_SECONDS)()
+            now = time.time()
+            if abs(now - renewed) >= _RENEW_SECONDS and abs(now - tried) >= _WAKE_SECONDS:
+                tried, renewed = now, now if self.renew_all() else renewed
 
 
 def _keep_freed_batches() -> None:

@@ -1,17 +1,21 @@
 """Which ranges of which chunks a read needs, and which others can stand in for them. No I/O."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from stoker.errors import Corrupt, NotFound, StokerError, Unavailable
 from stoker.format import erasure
-from stoker.format.checksum import PAGE_BYTES, page_count
+from stoker.format.checksum import PAGE_BYTES, crc32c, page_count
+from stoker.format.chunk import ChunkHeader
 from stoker.format.layout import Layout, chunk_range, stride_of
 
 Span = tuple[Layout, int, memoryview]  # a block, an offset in it, and where the bytes from there go
 
 AVOIDED = Unavailable("it was not asked")
+
+_MOST_SOLUTIONS = 1024
 
 
 class BadPage(Corrupt):
@@ -31,6 +35,15 @@ class Piece(Struct):
     def start(self) -> int:
         """Where a piece of a data chunk starts in its block."""
         return chunk_range(self.layout.length, self.layout.k, self.index)[0] + self.offset
+
+
+def check_header(stored: memoryview, layout: Layout, index: int) -> ChunkHeader:
+    """The header of a layout's chunk, whose table of page CRCs the layout vouches for."""
+    header = ChunkHeader.decode(stored)
+    found = header.block, header.k, header.index, crc32c(header.block_table)
+    if found != (layout.block, layout.k, index, layout.table_crc):
+        raise Corrupt("the chunk is not the one that was written")
+    return header
 
 
 def split_spans(spans: Sequence[Span]) -> list[Piece]:
@@ -53,6 +66,7 @@ class Rebuild:
         self.lost = [piece for piece in pieces if piece.error]
         self.layout = layout = pieces[0].layout
         self.offset = pieces[0].offset
+        self.wanted = layout.k  # how many sources to gather
         length = max(len(piece.target) for piece in self.lost)
         self._length = page_count(length) * PAGE_BYTES if whole_pages else length
         self.errors = {piece.index: piece.error for piece in self.lost if piece.error is not AVOIDED}
@@ -70,20 +84,23 @@ class Rebuild:
         return max(0, min(self._length, chunk_range(self.layout.length, self.layout.k, index)[1] - self.offset))
 
     def next_to_try(self) -> list[int]:
-        count = max(0, self.layout.k - len(self.sources))
+        count = max(0, self.wanted - len(self.sources))
         chosen, self._untried = self._untried[:count], self._untried[count:]
         return chosen
 
-    def solve(self) -> bool:
-        if len(self.sources) < self.layout.k:
-            return False
-        sources = dict(list(self.sources.items())[: self.layout.k])
+    def solutions(self) -> Iterator[bool]:
+        """Fill the lost pieces from one choice of k sources after another."""
         targets = {piece.index: piece.target for piece in self.lost}
-        erasure.solve(sources, targets)
-        for piece in self.lost:
-            if piece.target is not targets[piece.index]:  # the same range was asked for twice
-                erasure.solve(sources, {piece.index: piece.target})
-        return True
+        for chosen in itertools.islice(itertools.combinations(self.sources.items(), self.layout.k), _MOST_SOLUTIONS):
+            sources = dict(chosen)
+            erasure.solve(sources, targets)
+            for piece in self.lost:
+                if piece.target is not targets[piece.index]:  # the same range was asked for twice
+                    erasure.solve(sources, {piece.index: piece.target})
+            yield True
+
+    def bad_chunks(self) -> list[bytes]:
+        return [self.layout.chunks[index] for index, error in self.errors.items() if isinstance(error, Corrupt)]
 
     def failure(self) -> StokerError:
         layout = self.layout

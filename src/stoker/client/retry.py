@@ -14,6 +14,9 @@ class Deadline:
         self._end = time.monotonic() + seconds
         self._pause = _FIRST_PAUSE_SECONDS
 
+    def remains(self) -> bool:
+        return time.monotonic() < self._end
+
     def pause(self) -> bool:
         """Wait before another try, a little longer each time. False if there is no time for one."""
         remaining = self._end - time.monotonic()

@@ -60,7 +60,9 @@ class CatalogLine:
         Zero makes one brief try. `on_failure` sees each failed try before the next is sent.
         """
         deadline = Deadline(self.timeout_seconds if within_seconds is None else within_seconds)
-        patience = min(_BRIEF_SECONDS, self.timeout_seconds) if within_seconds == 0 else self.timeout_seconds / 2
+        patience = max(self.timeout_seconds, within_seconds or 0) / 2
+        if within_seconds == 0:
+            patience = min(_BRIEF_SECONDS, self.timeout_seconds)
         refreshed = False
         while not self.closed:
             call = Call(self.endpoint.address, token.get() if token else b"", request)

@@ -6,12 +6,14 @@ from contextlib import nullcontext, suppress
 from typing import Literal, Self
 
 from stoker.catalog import messages
+from stoker.client.arguments import policy_change
 from stoker.client.bucket import Bucket
 from stoker.client.connection import Channel, Connection
 from stoker.client.endpoint import Config
 from stoker.client.urls import Url
 from stoker.client.view import View
 from stoker.errors import Conflict, InvalidInput, NotFound
+from stoker.format.durations import Duration
 from stoker.format.ids import new_id
 from stoker.format.layout import Code
 from stoker.format.limits import check_bucket_name
@@ -48,16 +50,49 @@ class Store:
     def __repr__(self) -> str:
         return f"<stoker.Store {self.location!r}>"
 
-    def create_bucket(self, name: str, exist_ok: bool = False, *, code: str | None = None) -> Bucket:
-        """`code` is an erasure code such as "10+4". The default follows the number of failure domains."""
+    def create_bucket(
+        self,
+        name: str,
+        exist_ok: bool = False,
+        *,
+        code: str | None = None,
+        compression: str | None = None,
+        history: Duration | None = None,
+        expire: Mapping[str, Duration | None] | None = None,
+    ) -> Bucket:
+        """`code` is an erasure code such as "10+4"; the default follows the number of failure domains.
+
+        The other options are those of `configure_bucket`. A bucket that exists keeps its own.
+        """
         check_bucket_name(name)
-        request = messages.CreateBucket(new_id(), name, None if code is None else Code.parse(code))
+        policy = policy_change(compression, history, expire)
+        request = messages.CreateBucket(new_id(), name, None if code is None else Code.parse(code), policy)
         if exist_ok:
             with suppress(NotFound):  # first, so that a key which cannot create buckets can still open one
                 return self.bucket(name)
         with suppress(Conflict) if exist_ok else nullcontext():
             self._connection.session().call(request)
         return self.bucket(name)
+
+    def configure_bucket(
+        self,
+        name: str,
+        *,
+        compression: str | None = None,
+        history: Duration | None = None,
+        expire: Mapping[str, Duration | None] | None = None,
+    ) -> messages.Policy:
+        """Change the settings that are given, and return them all.
+
+        `compression` is "zstd" or "none", for what is written from now on. `history` is how long replaced and
+        deleted versions are kept, such as "30d". `expire` maps prefixes to the age at which their objects are
+        deleted, or to None to drop that rule.
+        """
+        check_bucket_name(name)
+        request = messages.ConfigureBucket(name, policy_change(compression, history, expire))
+        policy = self._connection.session().call(request)
+        self._connection.bucket(name)[0].retire()  # its grant has the old settings
+        return policy
 
     def bucket(self, name: str) -> Bucket:
         check_bucket_name(name)
@@ -71,8 +106,9 @@ class Store:
     def delete_bucket(self, name: str, *, force: bool = False) -> None:
         """Delete an empty bucket; with `force`, also one that has objects or snapshots."""
         check_bucket_name(name)
-        session = self._connection.session()
-        session.call(messages.DeleteBucket(session.call(messages.OpenBucket(name)).bucket, bool(force)))
+        access = self._connection.bucket(name, reopen=True)[0].access
+        access.session.call(messages.DeleteBucket(access.token.grant.bucket, bool(force)))
+        access.share.pay()
 
     def create_key(
         self, buckets: Mapping[str, Literal["read", "write"]] | None = None, *, admin: bool = False

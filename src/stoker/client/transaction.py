@@ -8,6 +8,7 @@ from typing import NoReturn, Self
 
 from stoker.client.arguments import Buffer, attributes_of, conditions_of, readable
 from stoker.client.draft import Draft
+from stoker.client.pin import Pin
 from stoker.client.view import View
 from stoker.errors import InvalidInput
 from stoker.format.limits import check_key
@@ -26,6 +27,7 @@ class Transaction:
         self._draft: Draft | None = draft
         self._owner: int | None = None
         self._lock = threading.Lock()
+        self._pin: Pin | None = None
 
     def put(
         self,
@@ -74,6 +76,8 @@ class Transaction:
         if isinstance(src, str) and src in draft:
             draft.copy_own(src, dst)
         else:
+            if isinstance(src, str) and not moving and not self._pin:
+                self._pin = self._bucket._try_pin("")  # or it could be replaced and collected before the commit
             info = self._bucket.stat(src) if isinstance(src, str) else src
             if moving or src == dst:  # or a write that came in between would be lost
                 draft.require(conditions_of(key, False, info.version))
@@ -101,8 +105,12 @@ class Transaction:
             return
         with self._open() as draft:
             self._draft = None
-            if kind is None:
-                draft.commit()
+            try:
+                if kind is None:
+                    draft.commit()
+            finally:
+                if self._pin:
+                    self._pin.release()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput("a transaction cannot be pickled; to write from many processes, use an upload")

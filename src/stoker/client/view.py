@@ -1,6 +1,7 @@
 """Reading a bucket, as it is now or as it was at a snapshot or pin."""
 
 import builtins
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NoReturn, Self, TypeVar, overload
 
@@ -13,7 +14,6 @@ from stoker.client.files import ObjectReader
 from stoker.client.object_reader import Read, read_objects
 from stoker.client.pin import Pin
 from stoker.client.planner import Planner, VersionGone, no_such_object
-from stoker.client.retry import Deadline
 from stoker.errors import InvalidInput, NoSpace
 from stoker.format._kernel import new_bytes
 from stoker.format.limits import check_key, check_prefix
@@ -67,7 +67,7 @@ class View:
             read_objects(planner, [Read(key, planned, start, target)])
             return data
 
-        return self._read(read)
+        return self._read(read, [key])
 
     def get_many(self, keys: Iterable[str]) -> builtins.list[bytes]:
         """Whole objects, in order, with one call to the catalog and one to each node."""
@@ -83,7 +83,7 @@ class View:
             read_objects(planner, [Read(k, p, 0, f[1]) for k, p, f in zip(wanted, plans, fresh, strict=True)])
             return [data for data, _ in fresh]
 
-        return self._read(read)
+        return self._read(read, wanted)
 
     def get_ranges(self, ranges: Iterable[tuple[str, int, int | None]]) -> builtins.list[bytes]:
         """Like `get` for each (key, start, stop), batched as in `get_many`."""
@@ -101,7 +101,7 @@ class View:
             read_objects(planner, reads)
             return results
 
-        return self._read(read)
+        return self._read(read, (key for key, _, _ in wanted))
 
     def get_into(self, key: str, buffer: Buffer, start: int = 0) -> int:
         """Read from `start` until the buffer is full or the object ends, and return how many bytes that was."""
@@ -115,7 +115,7 @@ class View:
             read_objects(planner, [Read(key, planned, start, target[:count])])
             return count
 
-        return self._read(read)
+        return self._read(read, [key])
 
     def open(self, key: str, mode: Literal["rb"] = "rb") -> ObjectReader:
         """A seekable file that stays with the version that it was opened on."""
@@ -175,16 +175,16 @@ class View:
             self._pin.use()
         return Planner(self._access(), self._hold)
 
-    def _read(self, read: Callable[[Planner], T]) -> T:
-        planner = self._planner()
-        deadline = None
-        while True:
-            try:
-                return read(planner)
-            except VersionGone:  # start over, whole, by name
-                deadline = deadline or Deadline(planner.access.session.timeout_seconds)
-                if self._hold or not deadline.pause():
-                    raise
+    def _read(self, read: Callable[[Planner], T], keys: Iterable[str]) -> T:
+        try:
+            return read(self._planner())
+        except VersionGone:
+            if self._hold:
+                raise
+        # Start over, whole, by name; and under a pin, or a key that is overwritten quickly might never be read.
+        pin = self._try_pin(os.path.commonprefix(builtins.list(keys)))  # noqa: RUF071 (keys are not paths)
+        with View(self.name, self._access, pin.hold.id if pin else None, pin) as view:
+            return read(view._planner())
 
     def _stat_many(self, keys: Sequence[str]) -> builtins.list[ObjectInfo]:
         for key in keys:
@@ -226,3 +226,4 @@ class FrozenView(View):
         raise InvalidInput(f"a snapshot or pin of {self.name!r} is read-only; write to the bucket itself")
 
     put = put_many = delete = copy = rename = compose = transaction = create_upload = snapshot = _refuse
+    restore = clone = undelete = _refuse

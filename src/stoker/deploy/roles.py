@@ -22,9 +22,12 @@ from stoker.client.directory import StoreDirectory, describe_node
 from stoker.client.endpoint import Config
 from stoker.client.session import Session
 from stoker.errors import InvalidInput, NoSpace, StokerError, Unavailable
+from stoker.keeper.settings import Settings
 from stoker.node.service import Node
 from stoker.transport.server import Server
 from stoker.transport.wire import Failure
+
+_KEEPER_NICENESS = 5
 
 
 class CatalogRole(msgspec.Struct, tag=True):
@@ -43,7 +46,14 @@ class NodeRole(msgspec.Struct, tag=True):
     key: Key
 
 
-Role = CatalogRole | NodeRole
+class KeeperRole(msgspec.Struct, tag=True):
+    path: str
+    catalog: str
+    key: Key
+    settings: Settings
+
+
+Role = CatalogRole | NodeRole | KeeperRole
 
 
 def _report(outcome: str | Failure) -> None:
@@ -78,6 +88,17 @@ def _run_node(role: NodeRole) -> None:
         time.sleep(HEARTBEAT_SECONDS)
 
 
+def _run_keeper(role: KeeperRole) -> None:
+    from stoker.client.store import connect  # the other roles start faster without these
+    from stoker.keeper.service import Keeper
+
+    os.nice(_KEEPER_NICENESS)
+    store = connect(role.catalog, access_key=role.key.access_key, secret_key=role.key.secret_key)
+    Keeper(store, role.settings, StoreDirectory(Path(role.path))).start()
+    _report("")
+    threading.Event().wait()
+
+
 def _exit_with_supervisor() -> None:
     while os.read(sys.stdin.fileno(), 4096):
         pass
@@ -94,7 +115,13 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(100_000)  # a batch is thousands of short-lived objects and no cycles
     try:
-        _run_catalog(role) if isinstance(role, CatalogRole) else _run_node(role)
+        match role:
+            case CatalogRole():
+                _run_catalog(role)
+            case NodeRole():
+                _run_node(role)
+            case KeeperRole():
+                _run_keeper(role)
     except StokerError as error:
         _report(Failure.of(error))
         os._exit(1)

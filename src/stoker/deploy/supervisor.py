@@ -1,4 +1,4 @@
-"""`stoker serve`: a directory's catalog and nodes, each a process that is restarted when it exits."""
+"""`stoker serve`: a directory's catalog, nodes and keeper, each a process that is restarted when it exits."""
 
 import logging
 import os
@@ -14,9 +14,10 @@ import msgspec
 from stoker.client.directory import StoreDirectory
 from stoker.client.endpoint import TCP
 from stoker.client.retry import Deadline
-from stoker.deploy.roles import CatalogRole, NodeRole, Role
+from stoker.deploy.roles import CatalogRole, KeeperRole, NodeRole, Role
 from stoker.errors import Conflict, InvalidInput, StokerError, Unavailable
 from stoker.format.tokens import Right
+from stoker.keeper.settings import Settings
 from stoker.transport.service import OpenFile
 from stoker.transport.wire import Failure, join_address, split_address
 
@@ -90,7 +91,7 @@ class _Child:
                 report = msgspec.json.decode(line, type=str | Failure)
                 if isinstance(report, Failure):
                     cause = report.message
-                else:
+                elif not isinstance(self._role, KeeperRole):
                     self._role.port = split_address(report)[1]
                 if not self._reported.is_set():
                     self._first_report = report.error() if isinstance(report, Failure) else report
@@ -102,14 +103,14 @@ class _Child:
 class Supervisor:
     """Entering starts the store and writes `env` in its directory; leaving stops it."""
 
-    def __init__(self, path: Path, nodes: int | None, host: str, port: int) -> None:
+    def __init__(self, path: Path, nodes: int | None, host: str, port: int, keeper: Settings | None) -> None:
         self.directory = StoreDirectory(path)
         existing = self.directory.node_count()
         if nodes is not None and nodes < existing:
             raise InvalidInput(f"{path} has {existing} nodes, all holding data; serve it with at least that many")
         self.nodes = nodes or existing
         self.location = ""
-        self._host, self._port = host, port
+        self._host, self._port, self._keeper = host, port, keeper
         self._children: list[_Child] = []
         self._lock: OpenFile | None = None
 
@@ -156,4 +157,7 @@ class Supervisor:
         for error in errors:  # a bad disk must not keep the store down, but a mistake should be put right
             if isinstance(error, InvalidInput) or len(errors) == self.nodes:
                 raise error
+        if self._keeper:
+            keeper = KeeperRole(str(directory.path), self.location, admin_key, self._keeper)
+            self._children.append(_Child("keeper", keeper, lock))
         directory.announce(self.location, admin_key)

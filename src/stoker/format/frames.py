@@ -4,6 +4,7 @@ A frame's bytes depend on its number in the write that made it and never on wher
 so frames can be repacked, repaired and cached by parts that hold no key.
 """
 
+import threading
 from collections.abc import Iterator
 
 import zstandard
@@ -19,6 +20,17 @@ _RAW, _COMPRESSED = b"\0", b"\1"
 _NONCE_BYTES = 12
 
 
+class _Contexts(threading.local):
+    """Making one costs more than a small frame does, and none may be shared between threads."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_zstd = _Contexts()
+
+
 def _cipher(seal: Seal | None, key: bytes | None) -> AESGCM | None:
     if seal is None:
         return None
@@ -32,19 +44,17 @@ def encode_frames(
 ) -> Iterator[bytes]:
     """The stored form of each frame of `data`. Under one seal, no frame number may be used twice."""
     cipher = _cipher(seal, key)
-    compressor = zstandard.ZstdCompressor(level=1)
     for number, at in enumerate(range(0, len(data), FRAME_BYTES), first):
         plain = data[at : at + FRAME_BYTES]
         frame = _RAW + plain
         if codec == "zstd":
-            frame = min(frame, _COMPRESSED + compressor.compress(plain), key=len)
+            frame = min(frame, _COMPRESSED + _zstd.compressor.compress(plain), key=len)
         yield cipher.encrypt(number.to_bytes(_NONCE_BYTES), frame, None) if cipher else frame
 
 
 def decode_frames(extent: FrameExtent, stored: memoryview, target: memoryview, key: bytes | None = None) -> None:
     """Fill `target` with the extent's bytes, given the stored bytes of its frames."""
     cipher = _cipher(extent.seal, key)
-    decompressor = zstandard.ZstdDecompressor()
     skip = extent.skip
     for number, size in enumerate(extent.sizes, extent.first):
         frame, stored = stored[:size], stored[size:]
@@ -54,7 +64,7 @@ def decode_frames(extent: FrameExtent, stored: memoryview, target: memoryview, k
                 frame = memoryview(cipher.decrypt(number.to_bytes(_NONCE_BYTES), frame, None))
             plain = frame[1:]
             if frame[:1] != _RAW:  # a bounded read, since a frame may claim any size
-                plain = memoryview(decompressor.stream_reader(plain).read(FRAME_BYTES))
+                plain = memoryview(_zstd.decompressor.stream_reader(plain).read(FRAME_BYTES))
         except (InvalidTag, zstandard.ZstdError) as error:
             raise Corrupt(f"frame {number} of block {extent.block.hex()} cannot be decoded") from error
         if len(plain) < skip + wanted:

@@ -11,6 +11,7 @@ MAX_OBJECT_BYTES = 5 * 2**40
 MAX_TRANSACTION_OBJECTS = 100_000
 MAX_COMMIT_EXTENTS = 2_000_000  # enough for the largest object in the smallest whole blocks
 MAX_PAGE_EXTENTS = 65_536  # in one page of a plan, so that the page fits in a message
+MAX_EXPIRY_RULES = 1000
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")

@@ -33,6 +33,12 @@ class ObjectInfo(Struct, array_like=True, frozen=True, gc=False):
     metadata: dict[str, str] = {}
 
 
+class VersionInfo(ObjectInfo, frozen=True):
+    """A version in a bucket's history."""
+
+    ended: float | None = None  # when it was replaced or deleted; None for the current one
+
+
 class Source(Struct, array_like=True, frozen=True, gc=False, tag=4):
     """A range of an existing version, which a commit resolves into extents."""
 

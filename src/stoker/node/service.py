@@ -55,6 +55,13 @@ def _identify(path: Path, store: bytes, disk: Disk) -> bytes:
     return node
 
 
+def store_of(path: Path) -> str | None:
+    """The store that the node in `path` belongs to, if there is a node and it can say."""
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode((path / "node.json").read_bytes(), type=_Identity).store
+    return None
+
+
 class Node:
     requests = msgspec.msgpack.Decoder(_Request)
 
@@ -116,6 +123,8 @@ class Node:
                 if unchecked and chunk in unchecked:
                     unchecked.remove(chunk)
                     self.files.check(chunk)
+                if chunk in problems:
+                    raise Corrupt(problems[chunk])
                 file, bucket = self.files.open(chunk)
             except (NotFound, Corrupt) as error:
                 problems[chunk] = str(error)

@@ -1,0 +1,33 @@
+"""The record of backups. While one is in it, no block that it refers to is condemned.
+
+The store's *era* is raised when a backup begins and when it ends, and each block notes the era that it was born
+and orphaned in. So a backup holds its blocks without a row for each.
+"""
+
+from stoker.catalog.context import Context
+from stoker.catalog.keeper_messages import BackupInfo, ConfirmRestore, DeleteBackup, ListBackups
+from stoker.errors import Conflict
+
+
+def begin_backup(context: Context, id: bytes, path: str, scheduled: bool) -> None:
+    context.run("UPDATE store SET era = era + 1")
+    context.run("INSERT INTO backups SELECT ?, ?, ?, ?, era, NULL FROM store", id, context.now, path, scheduled)
+
+
+def end_backup(context: Context, id: bytes) -> None:
+    if not context.run("UPDATE backups SET last_era = (SELECT era FROM store) WHERE id = ?", id):
+        raise Conflict("the backup was removed while it was being taken; take it again")
+    context.run("UPDATE store SET era = era + 1")
+
+
+def list_backups(context: Context, request: ListBackups) -> list[BackupInfo]:
+    rows = context.rows("SELECT id, created, path, scheduled, last_era FROM backups ORDER BY first_era")
+    return [BackupInfo(id.hex(), when, path, bool(planned), era is not None) for id, when, path, planned, era in rows]
+
+
+def delete_backup(context: Context, request: DeleteBackup) -> None:
+    context.run("DELETE FROM backups WHERE id = ?", request.id)
+
+
+def confirm_restore(context: Context, request: ConfirmRestore) -> bool:
+    return bool(context.run("UPDATE store SET restored = FALSE WHERE restored"))

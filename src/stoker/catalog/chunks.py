@@ -1,0 +1,76 @@
+"""Warrants for deleting condemned chunks, and the chunks on nodes that no block has."""
+
+from stoker.catalog.blocks import add_chunks
+from stoker.catalog.context import Context
+from stoker.catalog.keeper_messages import (
+    AdvanceLeases,
+    CondemnStrays,
+    FindStrays,
+    ForgetChunks,
+    GetWarrants,
+    ListEndedLeases,
+    Strays,
+    Warrant,
+)
+from stoker.catalog.keys import TOKEN_SECONDS
+from stoker.catalog.nodes import all_nodes
+from stoker.errors import Conflict
+from stoker.format.ids import STEM_BYTES, derive
+from stoker.format.tokens import Claims, Right, digest_of
+
+
+def get_warrants(context: Context, request: GetWarrants) -> list[Warrant]:
+    if context.restored():
+        return []
+    warrants = []
+    for node in [bytes.fromhex(info.id) for info in all_nodes(context) if info.state == "up"]:
+        sizes = dict(
+            context.rows("SELECT id, bytes FROM chunks WHERE node = ? AND condemned LIMIT ?", node, request.limit)
+        )
+        if sizes and node not in request.skip:
+            digest = digest_of(node, list(sizes))
+            claims = Claims(context.vault.store, Right.DELETE, context.now + TOKEN_SECONDS, digest=digest)
+            warrants.append(Warrant(context.vault.signer.sign(claims), node, list(sizes), sum(sizes.values())))
+    return warrants
+
+
+def forget_chunks(context: Context, request: ForgetChunks) -> None:
+    context.db.executemany("DELETE FROM chunks WHERE node = ? AND id = ? AND condemned", request.places)
+
+
+def list_ended_leases(context: Context, request: ListEndedLeases) -> dict[bytes, int]:
+    return dict(context.rows("SELECT id, swept FROM leases WHERE ended ORDER BY swept DESC LIMIT 100000"))
+
+
+def advance_leases(context: Context, request: AdvanceLeases) -> None:
+    for lease in request.leases:
+        if not request.done:
+            context.run("UPDATE leases SET swept = ? WHERE id = ? AND ended", request.shards, lease)
+        elif context.run("DELETE FROM leases WHERE id = ? AND ended", lease):
+            bounds = derive(lease, 0), derive(lease, 2**32 - 1)
+            context.run("DELETE FROM blocks WHERE id BETWEEN ? AND ? AND condemned", *bounds)
+
+
+def strays_among(context: Context, node: bytes, chunks: list[bytes]) -> Strays:
+    known = context.rows_in("SELECT id FROM chunks WHERE node = ? AND id IN ({})", chunks, node)
+    rest = set(chunks).difference(chunk for (chunk,) in known)
+    ended = dict(context.rows_in("SELECT id, ended FROM leases WHERE id IN ({})", list({c[:STEM_BYTES] for c in rest})))
+    return Strays(
+        abandoned=[chunk for chunk in rest if ended.get(chunk[:STEM_BYTES])],
+        unknown=[chunk for chunk in rest if chunk[:STEM_BYTES] not in ended],
+    )
+
+
+def find_strays(context: Context, request: FindStrays) -> Strays:
+    return strays_among(context, request.node, request.chunks)
+
+
+def condemn_strays(context: Context, request: CondemnStrays) -> None:
+    if lease := request.giving_up:
+        condemned = [chunk for chunk in request.sizes if chunk.startswith(lease)]
+    elif context.restored():
+        raise Conflict("nothing is collected until the restore is confirmed; run `stoker catalog confirm`")
+    else:
+        strays = strays_among(context, request.node, list(request.sizes))
+        condemned = strays.abandoned + strays.unknown
+    add_chunks(context, [(request.node, chunk, b"", request.sizes[chunk]) for chunk in condemned], condemned=True)

@@ -1,0 +1,155 @@
+"""Deciding what may be deleted. Each decision is made and recorded in one transaction, so none can go stale.
+
+- A version goes only when it is dead, no hold covers it, and its history and grace have passed.
+- A block is condemned only when no extent refers to it and no backup holds it.
+- A lease or pin ends only when it has expired, has been noticed to, and has still not been renewed: a writer
+  that slept through its expiry gets the time between the two to wake up in.
+"""
+
+from stoker.catalog.blocks import SMALL_BLOCK_BYTES, condemn_chunks, decode_layout, places, used_ranges
+from stoker.catalog.buckets import policy_of
+from stoker.catalog.context import Context
+from stoker.catalog.garbage import IN_A_BACKUP, Retention, grace_for
+from stoker.catalog.holds import delete_holds
+from stoker.catalog.keeper_messages import Collect, Collected
+from stoker.catalog.schema import LIVE
+from stoker.catalog.uploads import end_upload
+from stoker.format.ids import STEM_BYTES
+
+_UNFINISHED_BACKUP_SECONDS = 86400
+_GONE_SECONDS = 86400  # within which a replaced disk that is put back still has its condemned chunks deleted
+_EXTENTS_PER_VERSION = 8  # how many may be reviewed for the time that dropping one version takes
+
+
+def collect(context: Context, request: Collect) -> Collected:
+    if context.restored():
+        return Collected()
+    _end_lapsed(context, request.notice_seconds)
+    step = _Step(context, grace_for(context, request.grace_seconds), request.limit)
+    for bucket, name, policy, *cursor in context.rows("SELECT id, name, policy, swept, swept_key FROM buckets"):
+        if name is None:
+            step.empty_bucket(bucket)
+        else:
+            step.sweep_bucket(bucket, policy_of(policy).history_seconds, tuple(cursor))
+    step.sweep_uploads()
+    step.review_blocks()
+    step.condemn_orphans()
+    return Collected(step.versions, step.more)
+
+
+def _end_lapsed(context: Context, notice_seconds: float) -> None:
+    now = context.now
+    for table in ("leases", "holds"):
+        context.run(f"UPDATE {table} SET lapsed = ? WHERE expires <= ? AND lapsed IS NULL", now, now)
+    delete_holds(context, "lapsed <= ?", now - notice_seconds)
+    context.run("UPDATE leases SET ended = TRUE WHERE NOT ended AND lapsed <= ?", now - notice_seconds)
+    for upload, sequence in context.rows(
+        """SELECT uploads.id, sequence FROM uploads JOIN buckets ON buckets.id = bucket WHERE NOT ended AND (
+            buckets.name IS NULL OR (lease IS NOT NULL AND lease NOT IN (SELECT id FROM leases WHERE NOT ended)))"""
+    ):
+        end_upload(context, upload, sequence + 1)
+    context.run("DELETE FROM backups WHERE last_era IS NULL AND created < ?", now - _UNFINISHED_BACKUP_SECONDS)
+    for (node,) in context.rows("SELECT id FROM nodes WHERE gone AND seen < ?", now - _GONE_SECONDS):
+        context.run("DELETE FROM chunks WHERE node = ? AND condemned", node)
+        context.run("DELETE FROM nodes WHERE id = ? AND NOT EXISTS (SELECT 1 FROM chunks WHERE node = ?)", node, node)
+
+
+class _Step:
+    def __init__(self, context: Context, grace_seconds: float, limit: int) -> None:
+        self._context = context
+        self._grace_seconds = grace_seconds
+        self._limit = self._room = limit
+        self.versions = 0
+        self.more = False
+
+    def sweep_bucket(self, bucket: bytes, history_seconds: float, cursor: tuple[int, bytes]) -> None:
+        """Go through dead versions in the order that they died. Those behind the cursor are all held.
+
+        So a snapshot's versions are looked at once, and again only when a hold is deleted and moves it back.
+        """
+        context = self._context
+        rows = context.rows(
+            f"""SELECT id, key, born, died, ended FROM versions
+            WHERE space = ? AND died < {LIVE} AND (died, key) > (?, ?) ORDER BY died, key LIMIT ?""",
+            *(bucket, *cursor, self._room + 1),
+        )
+        if not rows:
+            return
+        retention = Retention(context, bucket, self._grace_seconds, history_seconds)
+        doomed, reached = [], cursor
+        for version, key, born, died, ended in rows:
+            if retention.waiting(ended) or not self._take_room():
+                break
+            if not retention.held(key, born, died):
+                doomed.append(version)
+            reached = died, key
+        if reached != cursor:
+            context.run("UPDATE buckets SET swept = ?, swept_key = ? WHERE id = ?", *reached, bucket)
+        self._drop(doomed)
+
+    def empty_bucket(self, bucket: bytes) -> None:
+        context = self._context
+        rows = context.rows("SELECT id FROM versions WHERE space = ? LIMIT ?", bucket, self._room + 1)
+        self._drop([version for (version,) in rows if self._take_room()])
+        users = (f"SELECT 1 FROM {table} WHERE bucket = ? LIMIT 1" for table in ("leases", "uploads", "blocks"))
+        if not rows and not any(context.row(sql, bucket) for sql in users):
+            context.run("DELETE FROM buckets WHERE id = ?", bucket)
+
+    def sweep_uploads(self) -> None:
+        """Parts have no history, and no hold can cover them."""
+        context = self._context
+        rows = context.rows(
+            f"""SELECT id FROM versions WHERE space IN (SELECT id FROM uploads) AND died < {LIVE}
+            AND (? OR ended <= ?) LIMIT ?""",
+            *(not self._grace_seconds, context.now - self._grace_seconds, self._room + 1),
+        )
+        self._drop([version for (version,) in rows if self._take_room()])
+        context.run("DELETE FROM uploads WHERE ended AND NOT EXISTS (SELECT 1 FROM versions WHERE space = uploads.id)")
+
+    def _take_room(self) -> bool:
+        self.more |= not self._room
+        self._room -= (taken := self._room > 0)
+        return taken
+
+    def _drop(self, versions: list[bytes]) -> None:
+        context = self._context
+        blocks = context.rows_in("SELECT DISTINCT block FROM extents WHERE version IN ({})", versions)
+        context.rows_in("DELETE FROM extents WHERE version IN ({})", versions)
+        context.rows_in("DELETE FROM versions WHERE id IN ({})", versions)
+        context.db.executemany("UPDATE blocks SET review = TRUE WHERE id = ?", set(blocks))
+        self.versions += len(versions)
+
+    def review_blocks(self) -> None:
+        """Look again at each block that has lost a reference: it may be an orphan now, or worth compacting."""
+        context, room = self._context, self._limit * _EXTENTS_PER_VERSION
+        for block, layout in context.rows("SELECT id, layout FROM blocks WHERE review LIMIT ?", self._limit + 1):
+            if room <= 0:
+                self.more = True
+                return
+            ranges, extents = used_ranges(context, block)
+            room -= max(extents, _EXTENTS_PER_VERSION)
+            length = decode_layout(layout).length
+            if not ranges:
+                sql = "UPDATE blocks SET review = FALSE, loose = NULL, orphaned = (SELECT era FROM store) WHERE id = ?"
+                context.run(sql, block)
+            elif length < SMALL_BLOCK_BYTES or 2 * sum(size for _, size in ranges) <= length:
+                sql = "UPDATE blocks SET review = FALSE, loose = coalesce(loose, ?) WHERE id = ?"
+                context.run(sql, context.now, block)
+            else:
+                context.run("UPDATE blocks SET review = FALSE WHERE id = ?", block)
+
+    def condemn_orphans(self) -> None:
+        context = self._context
+        rows = context.rows(
+            f"""SELECT id, layout FROM blocks WHERE orphaned IS NOT NULL AND NOT condemned AND NOT {IN_A_BACKUP}
+            AND NOT EXISTS (SELECT 1 FROM extents WHERE block = blocks.id) LIMIT ?""",
+            self._limit,
+        )
+        for block, layout in rows:
+            condemn_chunks(context, places(decode_layout(layout)))
+            # While its lease lasts, a stray repeat of its commit could bring it back, so the row stays to refuse that.
+            if context.row("SELECT 1 FROM leases WHERE id = ?", block[:STEM_BYTES]):
+                context.run("UPDATE blocks SET condemned = TRUE WHERE id = ?", block)
+            else:
+                context.run("DELETE FROM blocks WHERE id = ?", block)
+        self.more |= len(rows) == self._limit

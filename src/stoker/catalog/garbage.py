@@ -1,0 +1,83 @@
+"""What keeps a dead version or an orphaned block, and an account of what nothing keeps."""
+
+import bisect
+from collections import Counter
+from typing import Literal
+
+from stoker.catalog.blocks import chunk_rows, decode_layout
+from stoker.catalog.buckets import policy_of
+from stoker.catalog.context import Context
+from stoker.catalog.keeper_messages import Garbage, GetGarbage
+from stoker.catalog.nodes import all_nodes
+from stoker.catalog.schema import LIVE
+
+# Of a row of `blocks`. An orphan was in a backup if it was born before that ended and orphaned after it began.
+IN_A_BACKUP = """EXISTS (SELECT 1 FROM backups
+    WHERE (last_era IS NULL OR born <= last_era) AND (orphaned IS NULL OR orphaned >= first_era))"""
+
+
+class Retention:
+    """Why the dead versions of one bucket or upload are kept."""
+
+    def __init__(self, context: Context, space: bytes, grace_seconds: float, history_seconds: float) -> None:
+        self._now = context.now
+        self._waits = grace_seconds, history_seconds
+        self._holds = context.rows("SELECT sequence, prefix, name FROM holds WHERE bucket = ? ORDER BY sequence", space)
+        self._sequences = [sequence for sequence, _, _ in self._holds]
+
+    def waiting(self, ended: float) -> Literal["in_history", "in_grace", None]:
+        grace, history = self._waits
+        age = max(0, self._now - ended)
+        return "in_history" if age < history else "in_grace" if age < grace else None
+
+    def held(self, key: bytes, born: int, died: int) -> Literal["in_snapshots", "pinned", None]:
+        for at in range(bisect.bisect_left(self._sequences, born), bisect.bisect_left(self._sequences, died)):
+            _, prefix, name = self._holds[at]
+            if key.startswith(prefix):
+                return "in_snapshots" if name else "pinned"
+        return None
+
+
+def grace_for(context: Context, wanted_seconds: float) -> float:
+    """Grace only spares readers a second try, which is not worth refusing writes for."""
+    full = wanted_seconds and any(node.state == "up" and node.disk == "full" for node in all_nodes(context))
+    return 0 if full else wanted_seconds
+
+
+def get_garbage(context: Context, request: GetGarbage) -> Garbage:
+    grace = grace_for(context, request.grace_seconds)
+    versions: Counter[str] = Counter()
+    dropped: Counter[bytes] = Counter()  # how many references each block would lose
+    for space, deleted, policy in context.rows(
+        "SELECT id, name IS NULL, policy FROM buckets UNION ALL SELECT id, FALSE, NULL FROM uploads"
+    ):
+        retention = Retention(context, space, grace, policy_of(policy).history_seconds)
+        dead = "" if deleted else f" AND died < {LIVE}"
+        for version, key, born, died, ended in context.db.execute(
+            f"SELECT id, key, born, died, ended FROM versions WHERE space = ?{dead}", (space,)
+        ):
+            reason = None if deleted else retention.held(key, born, died) or retention.waiting(ended)
+            versions[reason or "versions"] += 1
+            if not reason:
+                dropped.update(
+                    block for (block,) in context.rows("SELECT block FROM extents WHERE version = ?", version)
+                )
+
+    garbage = Garbage(**versions, paused=context.restored())
+    suspects = context.rows(
+        "SELECT id FROM blocks WHERE review UNION SELECT id FROM blocks WHERE orphaned IS NOT NULL AND NOT condemned"
+    )
+    for block, layout, references, held in context.rows_in(
+        f"""SELECT id, layout, (SELECT count(*) FROM extents WHERE block = id), {IN_A_BACKUP}
+        FROM blocks WHERE id IN ({{}})""",
+        list(filter(None, {*dropped, *(block for (block,) in suspects)})),
+    ):
+        if references == dropped[block]:
+            size = sum(row[-1] for row in chunk_rows(decode_layout(layout)).values())
+            garbage.backup_bytes += size * held
+            garbage.bytes += size * (not held)
+    states = {bytes.fromhex(node.id): node.state for node in all_nodes(context)}
+    for node, size in context.rows("SELECT node, sum(bytes) FROM chunks WHERE condemned GROUP BY node"):
+        garbage.bytes += size * (states.get(node) == "up")
+        garbage.waiting_bytes += size * (states.get(node) == "down")
+    return garbage

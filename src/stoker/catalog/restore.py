@@ -1,0 +1,46 @@
+"""Making a catalog from a backup."""
+
+import os
+from pathlib import Path
+
+from stoker.catalog import keys
+from stoker.catalog.backups import end_backup
+from stoker.catalog.context import Context
+from stoker.catalog.database import Connection, Database
+from stoker.catalog.dump import DumpReader
+from stoker.catalog.holds import delete_holds
+from stoker.catalog.schema import MIGRATIONS
+from stoker.catalog.vault import KEY_BYTES, Vault, unwrap, wrap
+from stoker.errors import InvalidInput
+from stoker.format.tokens import Claims, Right
+
+
+def build_catalog(path: Path, dump: DumpReader, master_key: bytes, *, new_keys: bool) -> None:
+    """The catalog starts a new epoch: no earlier token, warrant, lease or pin counts, and nothing is collected."""
+    store = dump.head.store
+    if not 0 < dump.head.schema <= len(MIGRATIONS):
+        raise InvalidInput(
+            f"the backup has format {dump.head.schema}, but this release reads up to {len(MIGRATIONS)}; upgrade Stoker"
+        )
+    signing_key = wrap(master_key, os.urandom(KEY_BYTES), store)
+
+    def start_epoch(db: Connection) -> None:
+        context = Context(db, Claims(store, Right.ADMIN, 0), 0, Vault(store, master_key, signing_key))
+        if new_keys:
+            context.run("DELETE FROM keys")
+            context.run("DELETE FROM grants")
+            keys.add_builtin_keys(context)
+        else:
+            unwrap(master_key, *context.row("SELECT signing_key, id FROM store"))  # raises if it is the wrong key
+        context.run("UPDATE store SET epoch = epoch + 1, restored = TRUE, signing_key = ?", signing_key)
+        delete_holds(context, "name IS NULL")
+        for rows in ("leases", "keeper", "blocks WHERE condemned"):
+            context.run(f"DELETE FROM {rows}")
+        end_backup(context, dump.head.backup)
+
+    for migrations, work in ((MIGRATIONS[: dump.head.schema], dump.load), (MIGRATIONS, start_epoch)):
+        database = Database(path, migrations, create=True)
+        try:
+            database.write(work)
+        finally:
+            database.close()

@@ -1,0 +1,118 @@
+"""Commands about the catalog's backups: catalog backup, ls, rm, restore and confirm."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from stoker.cli.output import counted, dry_run_option, json_option, moment, say, say_json, say_json_list
+from stoker.cli.upkeep import say_report, working
+from stoker.client.store import connect
+
+_store_option = click.option(
+    "--store", "directory", metavar="DIR", type=Path, help="The store's directory. [default: from STOKER_STORE]"
+)
+
+
+@click.group()
+def catalog() -> None:
+    """Back up and restore the catalog, without which the chunks are of no use."""
+
+
+@catalog.command()
+@click.argument("file", required=False, type=Path)
+@_store_option
+@json_option
+def backup(file: Path | None, directory: Path | None, as_json: bool) -> None:
+    """Write the catalog to FILE, or into a folder; by default, `backups` in the store's directory.
+
+    The store keeps every block that the backup needs until `stoker catalog rm`. Run it on the catalog's host.
+
+    \b
+    stoker catalog backup /mnt/other-disk/
+    """
+    from stoker.keeper.backup import take_backup
+    from stoker.keeper.site import local_directory
+
+    info = take_backup(local_directory(connect(directory)), file)
+    if as_json:
+        say_json(info)
+    else:
+        say(f"wrote {info.path}")
+        say(f"its blocks are kept until: stoker catalog rm {info.id[:8]}")
+
+
+@catalog.command("ls")
+@json_option
+def list_backups(as_json: bool) -> None:
+    """List the backups whose blocks are being kept, oldest first."""
+    from stoker.keeper.backup import retained_backups
+
+    infos = retained_backups(connect())
+    if as_json:
+        say_json_list(infos)
+        return
+    for info in infos:
+        kind = "unfinished" if not info.finished else "scheduled" if info.scheduled else "manual"
+        say(f"{info.id[:8]}  {moment(info.created)}  {kind:<10}  {info.path}")
+
+
+@catalog.command()
+@click.argument("backups", nargs=-1, required=True)
+@dry_run_option
+def rm(backups: tuple[str, ...], dry_run: bool) -> None:
+    """Stop keeping the blocks of backups, given by id or by file. The files stay, but may soon lack data."""
+    from stoker.keeper.backup import release_backups
+
+    for info in release_backups(connect(), backups, dry_run=dry_run):
+        say(f"{'would release' if dry_run else 'released'} {info.path}")
+
+
+@catalog.command()
+@click.argument("file", required=False, type=Path)
+@_store_option
+@click.option("--new-keys", is_flag=True, help="The master key is lost too: make another, and new access keys.")
+@dry_run_option
+@json_option
+def restore(file: Path | None, directory: Path | None, new_keys: bool, dry_run: bool, as_json: bool) -> None:
+    """Put FILE, by default the newest in `backups`, in the catalog's place. Stop `stoker serve` first.
+
+    What was written after the backup is no longer seen. Nothing is deleted until `stoker catalog confirm`.
+
+    \b
+    stoker catalog restore --store /data/store
+    """
+    from stoker.keeper.fsck import fsck
+    from stoker.keeper.restore import restore_backup, stopped_directory
+    from stoker.keeper.strays import adopt_unknown
+
+    path = stopped_directory(directory)
+    restored = restore_backup(path, file, new_keys=new_keys, dry_run=dry_run)
+    if not as_json:
+        say(f"{'would restore' if dry_run else 'restored'} {restored.file}, from {moment(restored.created)}")
+        if restored.replaced:
+            say(f"the catalog that it replaced is in {restored.replaced}")
+    if dry_run:
+        if as_json:
+            say_json(asdict(restored) | {"dry_run": True})
+        return
+    with working(connect(path)) as site:
+        site.doing = "reading the chunks' headers"
+        adopted, report = adopt_unknown(site), fsck(site, deep=False)
+    if as_json:
+        say_json(asdict(restored) | {"dry_run": False, "adopted": adopted, "fsck": report})
+        return
+    say(f"rebuilt the layouts of {counted(adopted, 'block')} from their chunks' headers")
+    say_report(report)
+    say("nothing is collected until you run `stoker catalog confirm`")
+
+
+@catalog.command()
+def confirm() -> None:
+    """Accept a restored catalog, so that collection goes on."""
+    from stoker.keeper.restore import confirm_restore
+
+    say("collection goes on" if confirm_restore(connect()) else "there is no restore to confirm")
+
+
+COMMANDS = [catalog]

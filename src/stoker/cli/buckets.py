@@ -1,0 +1,125 @@
+"""Commands about buckets: mb, rb, bucket show, bucket set."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from stoker.cli.options import bucket_name
+from stoker.cli.output import counted, dry_run_option, json_option, moment, say, say_json, say_table, size
+from stoker.client.store import Store, connect
+from stoker.client.urls import SCHEME
+from stoker.errors import Conflict, InvalidInput
+from stoker.format.durations import format_duration
+
+
+def _rules(context: click.Context, option: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
+    for rule in rules:
+        if "=" not in rule:
+            raise InvalidInput(f"{rule!r} is not an expiry rule; write PREFIX=AGE, as in tmp/=7d")
+    return {prefix: age for prefix, _, age in (rule.rpartition("=") for rule in rules)}
+
+
+def _policy_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option(
+            "--expire",
+            metavar="PREFIX=AGE",
+            multiple=True,
+            callback=_rules,
+            help="Delete objects under PREFIX at that age, as in tmp/=7d. The age 'off' drops the rule.",
+        ),
+        click.option("--history", metavar="TIME", help="Keep replaced and deleted versions: 30d, forever or off."),
+        click.option("--compression", type=click.Choice(["zstd", "none"]), help="For what is written from now on."),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("bucket")
+@click.option("--code", metavar="K+M", help="The erasure code, such as 10+4. [default: by the number of nodes]")
+@_policy_options
+@click.option("-p", "--exist-ok", is_flag=True, help="Succeed if the bucket exists.")
+def mb(bucket: str, exist_ok: bool, **options: Any) -> None:
+    """Make a bucket.
+
+    \b
+    stoker mb stoker://data
+    """
+    name = bucket_name(bucket)
+    connect().create_bucket(name, exist_ok, **options)
+    say(f"{SCHEME}{name}")
+
+
+@click.command()
+@click.argument("bucket")
+@click.option("-f", "--force", is_flag=True, help="Delete its objects, snapshots and history with it.")
+@dry_run_option
+def rb(bucket: str, force: bool, dry_run: bool) -> None:
+    """Remove an empty bucket."""
+    name, store = bucket_name(bucket), connect()
+    snapshots = len(store.bucket(name).snapshots())
+    objects = sum(info.objects for info in store.buckets() if info.name == name)
+    contents = f"{counted(objects, 'object')} and {counted(snapshots, 'snapshot')}"
+    if not objects and any(store.bucket(name).versions()):
+        objects, contents = 1, f"deleted objects in its history and {counted(snapshots, 'snapshot')}"
+    if (objects or snapshots) and not force:
+        raise Conflict(f"the bucket {name!r} is not empty: it has {contents}; add --force to delete them with it")
+    if not dry_run:
+        store.delete_bucket(name, force=force)
+    say(f"{'would delete' if dry_run else 'deleted'} {SCHEME}{name}" + (f", with {contents}" if force else ""))
+
+
+@click.group("bucket")
+def bucket_group() -> None:
+    """Show and change a bucket's compression, history and expiry."""
+
+
+def _show(store: Store, name: str, as_json: bool) -> None:
+    store.bucket(name)  # for its error
+    for info in (info for info in store.buckets() if info.name == name):
+        if as_json:
+            say_json(info)
+            continue
+        policy = info.policy
+        rules = [f"{prefix!r} after {format_duration(age)}" for prefix, age in policy.expire_seconds.items()]
+        say_table(
+            [
+                ("bucket", f"{SCHEME}{name}"),
+                ("created", moment(info.created)),
+                ("data", f"{size(info.bytes)} in {counted(info.objects, 'object')}"),
+                ("code", info.code or "by the number of nodes"),
+                ("compression", policy.compression),
+                ("history", format_duration(policy.history_seconds) if policy.history_seconds else "off"),
+                *(("expire", rule) for rule in rules or ["off"]),
+            ]
+        )
+
+
+@bucket_group.command()
+@click.argument("bucket")
+@json_option
+def show(bucket: str, as_json: bool) -> None:
+    """Describe a bucket."""
+    _show(connect(), bucket_name(bucket), as_json)
+
+
+@bucket_group.command("set")
+@click.argument("bucket")
+@_policy_options
+@json_option
+def set_policy(bucket: str, as_json: bool, **options: Any) -> None:
+    """Change the settings that are given.
+
+    \b
+    stoker bucket set data --history 30d --expire tmp/=7d
+    """
+    if not any(options.values()):
+        raise click.UsageError("Nothing to set: give --compression, --history or --expire.")
+    name, store = bucket_name(bucket), connect()
+    store.configure_bucket(name, **options)
+    _show(store, name, as_json)
+
+
+COMMANDS = [mb, rb, bucket_group]

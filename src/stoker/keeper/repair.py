@@ -1,0 +1,115 @@
+"""Gives blocks their redundancy back, the most endangered first, and brings them to their bucket's code."""
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from stoker.catalog.keeper_messages import BlockState, ListEndangered, ListKeptBuckets
+from stoker.errors import StokerError
+from stoker.keeper import remedy
+from stoker.keeper.move import move_block
+from stoker.keeper.scrub import scrub
+from stoker.keeper.site import PAGE_BLOCKS, Site
+from stoker.keeper.strays import adopt_unknown
+
+_NAMED_PROBLEMS = 10
+_START = -1, b""
+
+
+@dataclass
+class Repaired:
+    scrubbed: int = 0  # blocks
+    damaged: int = 0  # chunks that the scrub found
+    adopted: int = 0  # blocks, as are the next three
+    repaired: int = 0
+    reencoded: int = 0
+    failed: int = 0
+    bytes: int = 0  # of new chunks
+    problems: list[str] = field(default_factory=list)  # why, for the first that failed
+
+
+class Repairer:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._counting = threading.Lock()
+        self.done = Repaired()
+
+    def mend(self, absent: Callable[[], frozenset[bytes]]) -> None:
+        """`absent` gives the nodes not to wait for. When there are more of them, the order is worked out again."""
+        cursor, known = _START, absent()
+        while True:
+            page = self._site.call(ListEndangered(list(known), cursor, PAGE_BLOCKS))
+            if not page.blocks:
+                return
+            self.done.repaired += sum(self._site.each(lambda state: self._mend(state, absent()), page.blocks))
+            before, known = known, absent()
+            cursor = page.cursor if known <= before else _START
+
+    def _mend(self, listed: BlockState, absent: Collection[bytes]) -> bool:
+        site, moved = self._site, False
+        while state := site.state_of(listed.layout.block):  # as it is now: the list may be minutes old
+            layout = state.layout
+            holes = {*state.damaged, *(index for index, node in enumerate(layout.nodes) if node in absent)}
+            if not holes:
+                break
+            # While a node may yet come back, a narrower code would only have to be widened again.
+            may_narrow = site.in_state("down") <= set(absent)
+            if not (chosen := remedy.mend(layout, holes, list(site.nodes().values()), may_narrow=may_narrow)):
+                self._fail(state, "no node can take its missing chunks; bring one back, or add one")
+                break
+            if not self._move(state, chosen):
+                break
+            moved = True
+        return moved
+
+    def reshape(self, states: Sequence[BlockState]) -> None:
+        site = self._site
+        codes = {bucket.id: bucket.code for bucket in site.call(ListKeptBuckets()) if bucket.name}
+        nodes = list(site.nodes().values())
+        moves = [
+            (state, chosen)
+            for state in states
+            if state.bucket in codes and not state.orphaned
+            if (chosen := remedy.reshape(state.layout, codes[state.bucket], nodes))
+        ]
+        self.done.reencoded += sum(site.each(lambda move: self._move(*move), moves))
+
+    def _move(self, state: BlockState, chosen: remedy.Remedy) -> bool:
+        try:
+            size = move_block(self._site, state, chosen)
+        except StokerError as error:
+            if self._site.state_of(state.layout.block) == state:  # or it was moved or collected under us
+                self._fail(state, str(error))
+            return False
+        with self._counting:
+            self.done.bytes += size
+        return size > 0
+
+    def _fail(self, state: BlockState, problem: str) -> None:
+        with self._counting:
+            self.done.failed += not state.orphaned
+            if not state.orphaned and len(self.done.problems) < _NAMED_PROBLEMS and problem not in self.done.problems:
+                self.done.problems.append(problem)
+
+
+def repair(site: Site, *, scrubbing: bool = True) -> Repaired:
+    """One whole pass. It does not wait for nodes that are down."""
+    repairer = Repairer(site)
+    done = repairer.done
+    site.settle()
+    site.doing = "searching the nodes"
+    done.adopted = adopt_unknown(site)
+    site.doing = "scrubbing"
+    for page in site.pages() if scrubbing else ():
+        done.damaged += scrub(site, page)
+        done.scrubbed += len(page)
+    site.doing = "repairing"
+    absent = site.in_state("down", "gone")
+    repairer.mend(lambda: absent & site.in_state("down", "gone") | site.in_state("gone"))
+    site.doing = "re-encoding"
+    for page in site.pages():
+        repairer.reshape(page)
+    collector = site.collector()
+    while collector.delete():
+        pass
+    return done

@@ -1,0 +1,33 @@
+"""Looks for damage, and tells the catalog what it finds."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from stoker.catalog.blocks import places
+from stoker.catalog.keeper_messages import BlockState, RecordScrub
+from stoker.keeper.examine import Verdict, examine, glance
+from stoker.keeper.site import Site
+
+
+def inspect(site: Site, states: Sequence[BlockState], *, deep: bool) -> list[Verdict]:
+    """A verdict on each block, in order. It changes nothing."""
+    if deep:
+        return list(site.each(lambda state: examine(site, state.bucket, state.layout), states))
+    by_bucket = defaultdict(list)
+    for state in states:
+        by_bucket[state.bucket].append(state.layout)
+    found = {v.layout.block: v for bucket, layouts in by_bucket.items() for v in glance(site, bucket, layouts)}
+    return [found[state.layout.block] for state in states]
+
+
+def scrub(site: Site, states: Sequence[BlockState], *, deep: bool = True) -> int:
+    """Returns how many chunks were found damaged that were not known to be."""
+    record = RecordScrub([], [], [])
+    for state, verdict in zip(states, inspect(site, states, deep=deep), strict=True):
+        chunks = places(state.layout)
+        record.damaged += [chunks[index] for index in verdict.damaged if index not in state.damaged]
+        if deep and (verdict.sound or verdict.damaged):
+            record.sound += [chunks[index] for index in state.damaged if index in verdict.sound and not verdict.lost]
+            record.scrubbed.append(state.layout.block)
+    site.call(record)
+    return len(record.damaged)

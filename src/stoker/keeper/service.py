@@ -1,0 +1,148 @@
+"""The keeper as a service: each job's pass, again and again."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from stoker.catalog.keeper_messages import BlockState, KeeperBeat, ListUnscrubbed
+from stoker.client.directory import StoreDirectory
+from stoker.client.store import Store
+from stoker.errors import StokerError, Unavailable
+from stoker.keeper.backup import keep_schedule
+from stoker.keeper.compact import compact
+from stoker.keeper.expire import expire
+from stoker.keeper.gc import drain, living_buckets
+from stoker.keeper.repair import Repairer
+from stoker.keeper.scrub import scrub
+from stoker.keeper.settings import Settings
+from stoker.keeper.site import Site
+from stoker.keeper.strays import adopt_unknown
+from stoker.keeper.throttle import Throttle
+
+_log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 2
+_BEAT_SECONDS = 10
+_STEADY_SECONDS = 10  # that the nodes must stay as they are before a patrol starts
+_STUCK_SECONDS = 30  # between tries at blocks that could not be repaired, unless the nodes change
+_PATROL_SECONDS = 6 * 3600
+_TIDY_GRACES = 5  # what lists keys or chunks runs only once in so many periods of grace
+_SCRUB_BLOCKS = 16
+_FEWEST_PACKED = 8
+
+
+class NodeWatch:
+    """Which nodes to stop waiting for. It counts from when it saw them go, so a restart makes it patient again."""
+
+    def __init__(self, patience_seconds: float) -> None:
+        self._patience_seconds = patience_seconds
+        self._down_since: dict[bytes, float] = {}
+        self._picture: object = None
+        self.changed = 0.0
+
+    def absent(self, nodes: dict[bytes, tuple[str, object]], now: float) -> frozenset[bytes]:
+        """`nodes` has each node's state, and whatever else counts as a change."""
+        if nodes != self._picture:
+            self._picture, self.changed = nodes, now
+        since = self._down_since = {
+            id: self._down_since.get(id, now) for id, (state, _) in nodes.items() if state == "down"
+        }
+        overdue = (id for id in since if now - since[id] >= self._patience_seconds)
+        return frozenset(id for id, (state, _) in nodes.items() if state == "gone").union(overdue)
+
+
+class Keeper:
+    def __init__(self, store: Store, settings: Settings, directory: StoreDirectory | None) -> None:
+        """Backups are taken only if it has the store's directory."""
+        self._site = Site(store, Throttle(settings.bytes_per_second))
+        self._settings = settings
+        self._directory = directory
+        self._watch = NodeWatch(settings.patience_seconds)
+        self._stuck_at = self._patrolled_at = -float("inf")
+        self._patrol: Iterator[list[BlockState]] | None = None
+        self._problems: dict[str, str] = {}
+
+    def start(self) -> None:
+        settings = self._settings
+        jobs: list[tuple[str, Callable[[], bool | None], float]] = [
+            ("report to the catalog", self._beat, _BEAT_SECONDS),
+            ("repair", self._protect, _TICK_SECONDS),
+            ("collect", self._collect, _TICK_SECONDS),
+            ("compact", self._tidy, max(_TICK_SECONDS, _TIDY_GRACES * settings.grace_seconds)),
+        ]
+        if self._directory and settings.backup_seconds:
+            job = partial(keep_schedule, self._site, self._directory, settings)
+            jobs.append(("back up the catalog", job, min(60, settings.backup_seconds / 4)))
+        for name, *rest in jobs:
+            threading.Thread(target=self._repeat, args=(name, *rest), name=name, daemon=True).start()
+
+    def _repeat(self, name: str, job: Callable[[], bool | None], seconds: float) -> None:
+        """A job returns True if it has more to do at once. No error ends it: each is reported, once."""
+        busy = job == self._beat
+        while True:
+            time.sleep(0 if busy else seconds)
+            try:
+                busy = bool(job())
+                self._problems.pop(name, None)
+            except Exception as error:
+                busy, problem = False, f"the keeper cannot {name}: {error}"[:4096]
+                if self._problems.get(name) != problem:
+                    _log.warning(problem, exc_info=not isinstance(error, StokerError))
+                if not isinstance(error, Unavailable):  # an outage is a finding already
+                    self._problems[name] = problem
+
+    def _beat(self) -> None:
+        self._site.call(KeeperBeat(list(self._problems.values())))
+
+    def _absent(self) -> frozenset[bytes]:
+        nodes = self._site.nodes()
+        return self._watch.absent({id: (n.state, (n.pid, n.disk)) for id, n in nodes.items()}, time.monotonic())
+
+    def _protect(self) -> bool:
+        """Repair comes first. Then a little of the patrol and of the scrub, which is all that it ever waits for."""
+        site = self._site
+        self._absent()
+        if self._stuck_at < max(self._watch.changed, time.monotonic() - _STUCK_SECONDS):
+            repairer = Repairer(site)
+            started = time.monotonic()
+            repairer.mend(self._absent)
+            if repairer.done.failed:
+                self._stuck_at = started
+        patrolling = self._step_patrol()
+        if not self._settings.scrub_seconds or len(site.in_state("down")) == len(site.in_state("up", "down")):
+            return patrolling
+        due = site.call(ListUnscrubbed(self._settings.scrub_seconds, _SCRUB_BLOCKS))
+        return bool(due and scrub(site, due)) or len(due) == _SCRUB_BLOCKS or patrolling
+
+    def _step_patrol(self) -> bool:
+        """After the nodes change, look over every block for chunks that are missing and codes that could be better."""
+        site, now = self._site, time.monotonic()
+        if now - self._watch.changed < _STEADY_SECONDS:
+            return False
+        if self._patrolled_at < max(self._watch.changed, now - _PATROL_SECONDS) and not self._patrol:
+            adopt_unknown(site)
+            self._patrol, self._patrolled_at = site.pages(), now
+        try:
+            if page := next(self._patrol or iter(()), None):
+                scrub(site, page, deep=False)
+                if site.in_state("down") <= self._absent():
+                    Repairer(site).reshape(page)
+                return True
+        except StokerError:
+            self._patrol, self._patrolled_at = None, -float("inf")
+            raise
+        self._patrol = None
+        return False
+
+    def _collect(self) -> None:
+        drain(self._site.collector(), self._settings.grace_seconds)
+
+    def _tidy(self) -> None:
+        site = self._site
+        if not site.store.status().restored:
+            for bucket in living_buckets(site):
+                expire(site, bucket)
+                compact(site, bucket, self._settings.grace_seconds, _FEWEST_PACKED)
+            site.collector().sweep_leases()

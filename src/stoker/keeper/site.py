@@ -1,0 +1,107 @@
+"""The store as a pass sees it: the catalog, the nodes, a way into every bucket, and a budget."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from stoker.catalog import keeper_messages as keeping
+from stoker.catalog.messages import ListNodes, NodeInfo
+from stoker.client.access import Access
+from stoker.client.collection import Collector
+from stoker.client.directory import StoreDirectory
+from stoker.client.lease import Leases
+from stoker.client.retry import Deadline
+from stoker.client.store import Store
+from stoker.errors import NotFound
+from stoker.keeper.throttle import Throttle
+from stoker.node.messages import ListChunks
+from stoker.transport.service import Call
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PAGE_BLOCKS = 256
+
+_THREADS = 4
+_FRESH_SECONDS = 1
+_SETTLE_SECONDS = 10
+_OPEN_BUCKETS = 256
+
+
+class Site:
+    def __init__(self, store: Store, throttle: Throttle | None = None) -> None:
+        self.store = store
+        self.throttle = throttle or Throttle()
+        self.session = store._connection.session()
+        self.links = store._connection.nodes()
+        self.call = self.session.call
+        self.doing = ""  # for a progress line
+        self._leases: dict[bytes, Leases] = {}
+        self._nodes: tuple[float, dict[bytes, NodeInfo]] = 0, {}
+
+    def collector(self) -> Collector:
+        return Collector(self.session, self.links)
+
+    def leases(self, bucket: bytes) -> Leases:
+        if not (leases := self._leases.get(bucket)):
+            if len(self._leases) >= _OPEN_BUCKETS:
+                self._leases = {}
+            access = Access(self.session, self.links, bucket.hex(), keeping.KeepBucket(bucket))
+            leases = self._leases.setdefault(bucket, Leases(access))
+        return leases
+
+    def nodes(self, *, fresh: bool = False) -> dict[bytes, NodeInfo]:
+        if fresh or time.monotonic() >= self._nodes[0]:
+            nodes = {bytes.fromhex(node.id): node for node in self.call(ListNodes())}
+            self._nodes = time.monotonic() + _FRESH_SECONDS, nodes
+        return self._nodes[1]
+
+    def in_state(self, *states: str) -> frozenset[bytes]:
+        return frozenset(id for id, node in self.nodes().items() if node.state in states)
+
+    def probe(self) -> dict[bytes, str]:
+        """Why each node that is not gone cannot be reached from here."""
+        present = [id for id, node in self.nodes(fresh=True).items() if node.state != "gone"]
+        return self.links.probe({id: Call("", self.session.token.get(), ListChunks(id, 0, 0)) for id in present})
+
+    def settle(self) -> None:
+        """Give nodes that are just starting a moment, so that they are not taken for lost."""
+        deadline = Deadline(0 if self.session.line.endpoint.embedded else _SETTLE_SECONDS)
+        while (self.probe() or self.in_state("down")) and deadline.pause():
+            pass
+
+    def pages(self) -> Iterator[list[keeping.BlockState]]:
+        """Every block."""
+        after = b""
+        while page := self.call(keeping.ListBlocks(after, PAGE_BLOCKS)):
+            yield page
+            after = page[-1].layout.block
+
+    def state_of(self, block: bytes) -> keeping.BlockState | None:
+        return next(iter(self.call(keeping.GetBlocks([block]))), None)
+
+    def each(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """Like `map`, a few at a time. They start in order."""
+        items = iter(items)
+        with ThreadPoolExecutor(_THREADS, "stoker-keeper") as pool:
+            running: deque[Future[R]] = deque(pool.submit(work, item) for item in itertools.islice(items, _THREADS))
+            while running:
+                result = running.popleft().result()
+                running.extend(pool.submit(work, item) for item in itertools.islice(items, 1))
+                yield result
+
+
+def local_directory(store: Store) -> StoreDirectory:
+    """The store's directory, which is there only on the catalog's host."""
+    path = Path(store.status().directory)
+    if (path / "stoker.json").exists():
+        directory = StoreDirectory(path)
+        with closing(directory.open_catalog()) as catalog:
+            if catalog.store == store._connection.session().store:
+                return directory
+    raise NotFound(f"the store's directory, {path}, cannot be read from here; run this on the catalog's host")
