@@ -5,30 +5,26 @@ renamed, and its directory synced, and only then acknowledged.
 """
 
 import errno
+import functools
 import os
 import re
-import resource
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from stoker.errors import Conflict, Corrupt, NoSpace, NotFound, StokerError, Unavailable, from_os_error
+from stoker.errors import Conflict, NoSpace, StokerError, Unavailable, from_os_error
 from stoker.format.checksum import crc32c
-from stoker.format.chunk import HEADER_BYTES, ChunkHeader
 from stoker.format.layout import CHUNK_BYTES
 from stoker.node.disk import Disk
 from stoker.node.messages import SHARDS
-from stoker.transport.service import OpenFile
+from stoker.node.open_chunks import OpenChunks
 
 # Left free so that a catalog on the same disk can still record deletes and pins.
 _RESERVE_BYTES = 256 * 2**20
 _RESERVE_SHARE = 0.05
 _FULL_SECONDS = 30  # how long a refusal counts: a quota does not show as a lack of free space
-# In an embedded store another process may delete a chunk, and its space is freed only once we close it too.
-_OPEN_SECONDS = 60
 
 Condition = Literal["good", "full", "failing"]
 
@@ -43,17 +39,11 @@ class ChunkFiles:
         self._synced_directories: set[Path] = set()
         self._failure: OSError | None = None
         self._full_until = 0.0
-        self._close_at = time.monotonic() + _OPEN_SECONDS
-        self._open: dict[bytes, tuple[OpenFile, bytes]] = {}
-        self._open_limit = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 // sharing, 16384))
-        self._open_lock = threading.Lock()
-
-    def path(self, chunk: bytes) -> Path:
-        # Without the id's last byte, so that chunks written together share a directory and its syncs.
-        return self._shard(crc32c(chunk[:-1]) % SHARDS) / chunk.hex()
-
-    def _shard(self, number: int) -> Path:
-        return self._root / f"{number:02x}"
+        # Not a method: a reference cycle would keep the files open after the node is dropped.
+        self.path = functools.partial(_path, root)
+        opened = OpenChunks(self.path, sharing)
+        self.open, self.check, self.close_stale = opened.open, opened.check, opened.close_stale
+        self._close = opened.close
 
     def refusal(self, size: int = CHUNK_BYTES) -> StokerError | None:
         """Why a chunk of this size would be refused now."""
@@ -143,7 +133,7 @@ class ChunkFiles:
     def sizes(self, shards: Iterable[int]) -> dict[bytes, int]:
         """Of every chunk in these shards, finished or not. An error never passes for an empty shard."""
         sizes = {}
-        for shard in map(self._shard, shards):
+        for shard in (_shard(self._root, number) for number in shards):
             try:
                 with suppress(FileNotFoundError), os.scandir(shard) as entries:
                     for entry in entries:
@@ -154,57 +144,11 @@ class ChunkFiles:
                 raise from_os_error(error, f"list {shard}") from error
         return sizes
 
-    def open(self, chunk: bytes) -> tuple[OpenFile, bytes]:
-        """A chunk's file, and the bucket that it belongs to."""
-        if known := self._open.get(chunk):
-            return known
-        file, header = self._open_file(chunk, fresh=False)
-        with self._open_lock:
-            if len(self._open) >= self._open_limit:
-                del self._open[next(iter(self._open))]
-            self._open[chunk] = file, header.bucket
-        return file, header.bucket
 
-    def check(self, chunk: bytes) -> ChunkHeader:
-        """Forget all that is cached of a chunk, and check its header and length as they are on the disk."""
-        self._close(chunk)
-        return self._open_file(chunk, fresh=True)[1]
-
-    def close_stale(self) -> None:
-        if (now := time.monotonic()) > self._close_at:
-            self._close_at = now + _OPEN_SECONDS
-            with self._open_lock:
-                self._open = {chunk: known for chunk, known in self._open.items() if _has_name(known[0])}
-
-    def _close(self, chunk: bytes) -> None:
-        with self._open_lock:
-            self._open.pop(chunk, None)
-
-    def _open_file(self, chunk: bytes, *, fresh: bool) -> tuple[OpenFile, ChunkHeader]:
-        path = self.path(chunk)
-        try:
-            file = OpenFile(os.open(path, os.O_RDONLY))
-            if fresh:
-                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            stored = os.pread(file.fd, HEADER_BYTES, 0)
-            header = ChunkHeader.decode(stored)
-            if fresh and stored != header.encode():
-                raise Corrupt("the chunk's header is damaged")
-            if fresh and os.fstat(file.fd).st_size != HEADER_BYTES + header.chunk_length:
-                raise Corrupt("the chunk has the wrong length")
-        except FileNotFoundError:
-            raise NotFound("the chunk is missing") from None
-        except OSError as error:
-            if error.errno in (errno.EIO, errno.EUCLEAN, errno.EBADMSG):
-                raise Corrupt("the chunk cannot be read from its disk") from error
-            raise Unavailable(f"cannot read {path}: {error.strerror}") from error
-        if header.chunk != chunk:
-            raise Corrupt("the file holds another chunk")
-        return file, header
+def _shard(root: Path, number: int) -> Path:
+    return root / f"{number:02x}"
 
 
-def _has_name(file: OpenFile) -> bool:
-    try:
-        return os.fstat(file.fd).st_nlink > 0
-    except OSError:
-        return False
+def _path(root: Path, chunk: bytes) -> Path:
+    # Without the id's last byte, so that chunks written together share a directory and its syncs.
+    return _shard(root, crc32c(chunk[:-1]) % SHARDS) / chunk.hex()

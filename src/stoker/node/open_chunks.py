@@ -1,0 +1,81 @@
+"""The chunk files that a node keeps open, so that a read costs no open and no look at the header."""
+
+import errno
+import os
+import resource
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from stoker.errors import Corrupt, NotFound, Unavailable
+from stoker.format.chunk import HEADER_BYTES, ChunkHeader
+from stoker.transport.service import OpenFile
+
+# In an embedded store another process may delete a chunk, and its space is freed only once we close it too.
+_OPEN_SECONDS = 60
+
+
+class OpenChunks:
+    def __init__(self, path_of: Callable[[bytes], Path], sharing: int) -> None:
+        """`sharing` is how many nodes divide this process's file descriptors."""
+        self._path_of = path_of
+        self._close_at = time.monotonic() + _OPEN_SECONDS
+        self._open: dict[bytes, tuple[OpenFile, bytes]] = {}
+        self._limit = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 // sharing, 16384))
+        self._lock = threading.Lock()
+
+    def open(self, chunk: bytes) -> tuple[OpenFile, bytes]:
+        """A chunk's file, and the bucket that it belongs to."""
+        if known := self._open.get(chunk):
+            return known
+        file, header = self._open_file(chunk, fresh=False)
+        with self._lock:
+            if len(self._open) >= self._limit:
+                del self._open[next(iter(self._open))]
+            self._open[chunk] = file, header.bucket
+        return file, header.bucket
+
+    def check(self, chunk: bytes) -> ChunkHeader:
+        """Forget all that is cached of a chunk, and check its header and length as they are on the disk."""
+        self.close(chunk)
+        return self._open_file(chunk, fresh=True)[1]
+
+    def close_stale(self) -> None:
+        if (now := time.monotonic()) > self._close_at:
+            self._close_at = now + _OPEN_SECONDS
+            with self._lock:
+                self._open = {chunk: known for chunk, known in self._open.items() if _has_name(known[0])}
+
+    def close(self, chunk: bytes) -> None:
+        with self._lock:
+            self._open.pop(chunk, None)
+
+    def _open_file(self, chunk: bytes, *, fresh: bool) -> tuple[OpenFile, ChunkHeader]:
+        path = self._path_of(chunk)
+        try:
+            file = OpenFile(os.open(path, os.O_RDONLY))
+            if fresh:
+                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            stored = os.pread(file.fd, HEADER_BYTES, 0)
+            header = ChunkHeader.decode(stored)
+            if fresh and stored != header.encode():
+                raise Corrupt("the chunk's header is damaged")
+            if fresh and os.fstat(file.fd).st_size != HEADER_BYTES + header.chunk_length:
+                raise Corrupt("the chunk has the wrong length")
+        except FileNotFoundError:
+            raise NotFound("the chunk is missing") from None
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EUCLEAN, errno.EBADMSG):
+                raise Corrupt("the chunk cannot be read from its disk") from error
+            raise Unavailable(f"cannot read {path}: {error.strerror}") from error
+        if header.chunk != chunk:
+            raise Corrupt("the file holds another chunk")
+        return file, header
+
+
+def _has_name(file: OpenFile) -> bool:
+    try:
+        return os.fstat(file.fd).st_nlink > 0
+    except OSError:
+        return False
