@@ -31,7 +31,7 @@ class _Identity(msgspec.Struct):
 
 def _identify(path: Path, store: bytes, disk: Disk) -> bytes:
     """The id of the node that lives in `path`. An empty directory is a new node."""
-    file = path / "node.json"
+    file, unsynced = path / "node.json", path / "node.json.creating"
     try:
         if path.is_symlink() and not path.exists():
             raise Unavailable(f"{path} is a link to {path.readlink()}, which is missing; mount that disk")
@@ -41,7 +41,13 @@ def _identify(path: Path, store: bytes, disk: Disk) -> bytes:
             disk.make_directory(path)
             disk.make_directory(path / "chunks")
             disk.sync_directory(path.parent)
+            with suppress(FileExistsError):
+                disk.create(unsynced)
             disk.replace(file, msgspec.json.encode(_Identity(FORMAT, store.hex(), new_id().hex())))
+            disk.remove(unsynced)
+        elif unsynced.exists():  # its maker was stopped, so a power cut could still take the id that we report
+            disk.sync_directory(path)
+            disk.remove(unsynced)
         identity = msgspec.json.decode(file.read_bytes(), type=_Identity)
         node = bytes.fromhex(identity.node)
     except OSError as error:
