@@ -1,7 +1,8 @@
 """The chunk files of one node.
 
 A file under a chunk's name is whole and never changes: it is written under another name, synced,
-renamed, and its directory synced, and only then acknowledged.
+renamed, and its directory synced, and only then acknowledged. Seeing a name does not make it durable:
+whoever made it may have been killed before its sync. tests/node/test_power_loss.py shows each sync to be needed.
 """
 
 import errno
@@ -36,7 +37,7 @@ class ChunkFiles:
         """`sharing` is how many nodes divide this process's file descriptors."""
         self._root = root
         self._disk = disk
-        self._synced_directories: set[Path] = set()
+        self._durable_directories: set[Path] = set()
         self._failure: OSError | None = None
         self._full_until = 0.0
         # Not a method: a reference cycle would keep the files open after the node is dropped.
@@ -68,19 +69,21 @@ class ChunkFiles:
         with self._changing(f"write {path}"):
             if refusal := self.refusal(len(content)):
                 raise refusal
-            if path.parent not in self._synced_directories or not path.parent.is_dir():
-                self._make_shard(path.parent)
+            self._make_durable(path.parent)
             self._write_once(path, content)
             self._disk.sync_directory(path.parent)
         self._full_until = 0
 
-    def _make_shard(self, shard: Path) -> None:
-        if not self._root.is_dir():  # it was removed with the chunks, which repair will write back
-            self._disk.make_directory(self._root)
-            self._disk.sync_directory(self._root.parent)
-        self._disk.make_directory(shard)
-        self._disk.sync_directory(self._root)
-        self._synced_directories.add(shard)
+    def _make_durable(self, directory: Path) -> None:
+        """Make a shard or the root, and sync its name once. Either may have been removed, for repair to refill."""
+        if directory.is_dir() and directory in self._durable_directories:
+            return
+        if directory != self._root:
+            self._make_durable(self._root)
+        self._durable_directories.discard(directory)  # first, for other threads and in case the sync fails
+        self._disk.make_directory(directory)
+        self._disk.sync_directory(directory.parent)
+        self._durable_directories.add(directory)
 
     def _write_once(self, path: Path, content: memoryview) -> None:
         partial = path.with_suffix(".part")
@@ -110,9 +113,10 @@ class ChunkFiles:
                 self._disk.remove(path.with_suffix(".part"))
                 self._disk.remove(path)
                 self._close(chunk)
-            for shard in {path.parent for path in paths}:
+            # Or they could come back, after the catalog has forgotten them; so could a folder removed with them in it.
+            for directory in {path.parent for path in paths} | {self._root, self._root.parent}:
                 with suppress(FileNotFoundError):
-                    self._disk.sync_directory(shard)  # or they could come back, after the catalog has forgotten them
+                    self._disk.sync_directory(directory)
         self._full_until = 0
 
     @contextmanager
