@@ -48,20 +48,20 @@ class ChunkFiles:
 
     def refusal(self, size: int = CHUNK_BYTES) -> StokerError | None:
         """Why a chunk of this size would be refused now."""
-        if self._failure:
-            return Unavailable(
-                f"{self._root} takes no writes since its disk failed ({self._failure.strerror}); "
-                "check the disk, then restart its node"
-            )
-        free, total = self._disk.space(self._root.parent)
+        try:
+            with self._changing(f"measure the disk holding {self._root}"):
+                free, total = self._disk.space(self._root.parent)
+        except StokerError as error:
+            return error
         if free - size < min(_RESERVE_BYTES, total * _RESERVE_SHARE):
             return NoSpace(f"the disk holding {self._root} is full; free some space or add a node")
         return None
 
     def condition(self) -> Condition:
-        if self._failure:
+        refusal = self.refusal()
+        if refusal and not isinstance(refusal, NoSpace):
             return "failing"
-        return "full" if time.monotonic() < self._full_until or self.refusal() else "good"
+        return "full" if refusal or time.monotonic() < self._full_until else "good"
 
     def write(self, chunk: bytes, content: memoryview) -> None:
         """Durably store a chunk's file. Repeating a write is harmless; changing a chunk is a Conflict."""
@@ -121,6 +121,11 @@ class ChunkFiles:
 
     @contextmanager
     def _changing(self, doing: str) -> Iterator[None]:
+        if self._failure:
+            raise Unavailable(
+                f"{self._root} takes no writes since its disk failed ({self._failure.strerror}); "
+                "check the disk, then restart its node"
+            )
         try:
             yield
         except OSError as error:
