@@ -141,14 +141,16 @@ class ChunkFiles:
 
     def sizes(self, shards: Iterable[int]) -> dict[bytes, int]:
         """Of every chunk in these shards, finished or not. An error never passes for an empty shard."""
-        sizes = {}
+        sizes: dict[bytes, int] = {}
         for shard in (_shard(self._root, number) for number in shards):
             try:
                 with suppress(FileNotFoundError), os.scandir(shard) as entries:
                     for entry in entries:
                         if name := _NAME.fullmatch(entry.name):
+                            chunk = bytes.fromhex(name[1])
                             with suppress(FileNotFoundError):  # just renamed or deleted
-                                sizes[bytes.fromhex(name[1])] = entry.stat().st_size
+                                # A repeated write can leave an empty `.part` beside the whole chunk.
+                                sizes[chunk] = max(entry.stat().st_size, sizes.get(chunk, 0))
             except OSError as error:
                 raise from_os_error(error, f"list {shard}") from error
         return sizes
