@@ -13,6 +13,8 @@ from stoker.format.tokens import Claims
 R = TypeVar("R")
 
 NO_PAYLOAD = memoryview(b"")
+# What decoding a body can raise. InvalidInput comes from a struct that checks itself.
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidInput)
 
 
 class Request(msgspec.Struct, Generic[R], array_like=True, tag=True):
@@ -64,7 +66,7 @@ class Service(Protocol):
 def decode_request(service: Service, body: bytes | bytearray) -> Any:
     try:
         return service.requests.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except UNDECODABLE as error:
         raise InvalidInput(
             f"the request was not understood ({error}); check the address, and that both sides run one release"
         ) from error

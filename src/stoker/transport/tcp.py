@@ -17,7 +17,7 @@ import msgspec
 
 from stoker.errors import InvalidInput, StokerError, Unavailable
 from stoker.format.checksum import crc32c
-from stoker.transport.service import Call, reply_decoder
+from stoker.transport.service import UNDECODABLE, Call, reply_decoder
 from stoker.transport.wire import HEADER_BYTES, Failure, damaged, decode_header, encode_message, split_address
 
 _IDLE_CONNECTIONS = 16  # kept per address
@@ -127,7 +127,7 @@ def _exchange(connection: socket.socket, call: Call[Any], message: bytes, payloa
             call.error = msgspec.msgpack.decode(body, type=Failure).error()
         else:
             call.reply = reply_decoder(type(call.request)).decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UNDECODABLE as error:
         raise Unavailable(f"the reply was not understood ({error}); run one release on both sides") from error
 
 
