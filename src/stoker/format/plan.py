@@ -1,12 +1,14 @@
 """What the catalog knows about a version: its description, and the plan for reading it."""
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
-from stoker.format.extents import Extent, Length, Offset
+from stoker.errors import Corrupt
+from stoker.format.extents import BlockExtent, Extent, FrameExtent, Length, Offset
 from stoker.format.ids import Id
-from stoker.format.layout import Crc
+from stoker.format.layout import MAX_M, Crc, Layout
 
 PLAN_PAGE_BYTES = 2**30  # one plan covers at most this much of an object
 # A whole object up to this size is checked against its own CRC, which spares reading whole pages around it.
@@ -61,3 +63,27 @@ class Plan(Struct, array_like=True, frozen=True, gc=False):
     crc32c: Crc
     position: Offset  # where in the object the first extent starts
     extents: list[Extent]
+
+
+def check_plans(plans: Iterable[Plan | None], layouts: Mapping[bytes, Layout]) -> None:
+    """Refuse plans that a reader could not follow: every extent must lie in a block that has a usable layout.
+
+    This runs for each key that is read, so it leaves to the checksums whatever they would catch.
+    """
+    for block, layout in layouts.items():
+        if block != layout.block or not layout.k <= len(layout.chunks) == len(layout.nodes) <= layout.k + MAX_M:
+            raise _damaged(block)
+    for plan in plans:
+        for extent in plan.extents if plan else ():
+            if type(extent) is BlockExtent:
+                end = extent.offset + extent.length
+            elif type(extent) is FrameExtent:
+                end = extent.offset + extent.stored_length
+            else:
+                continue
+            if extent.block not in layouts or end > layouts[extent.block].length:
+                raise _damaged(extent.block)
+
+
+def _damaged(block: bytes) -> Corrupt:
+    return Corrupt(f"the catalog's record of block {block.hex()} is damaged; put back a copy of the catalog")
