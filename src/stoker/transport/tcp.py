@@ -114,7 +114,9 @@ def _exchange(connection: socket.socket, call: Call[Any], message: bytes, payloa
     try:
         header = decode_header(head)
     except InvalidInput as error:
-        raise InvalidInput(f"{call.address}: {error}; check the address") from None
+        # A caller with a token has been understood before. Its request may have been carried out, so it must try again.
+        kind = Unavailable if call.token else InvalidInput
+        raise kind(f"{call.address}: {error}; check the address") from None
     targets = () if header.failed else call.receive
     if header.payload_bytes != sum(map(len, targets)):
         raise Unavailable("the reply has the wrong length")
