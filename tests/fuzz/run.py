@@ -10,8 +10,8 @@ import random
 import sys
 from pathlib import Path
 
-# The most that one allocation may take, in MiB. A header may announce a whole message; zstd, a window of 128 MiB.
-_ALLOCATION_MIB = {"wire": 65, "frames": 129}
+# The most that one allocation may take, in MiB. A header may announce a whole message.
+_ALLOCATION_MIB = {"wire": 65}
 
 
 def seed(folder):

@@ -167,7 +167,7 @@ def token(data):
         raise AssertionError(f"a forged token gave {verifier.verify(data, 0)}")
     try:
         claims = verifier.verify(data + SIGNER._key.sign(data), 0)
-    except (AccessDenied, *UNDECODABLE):  # signed claims are trusted
+    except AccessDenied:
         return False
     assert data.startswith(VERSION) and claims.store == STORE and not claims.expires <= 0
     return True

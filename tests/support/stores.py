@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -63,13 +64,13 @@ def flip(file, offset):
 class Cluster:
     """`stoker serve` as a real process."""
 
-    def __init__(self, path, nodes=6, options=("--port=0",)):
-        self.path, self.nodes, self.options = path, nodes, options
-        self._identities = {}
+    def __init__(self, path, nodes=6, options=(), log=None):
+        self.path, self.nodes, self.options = path, nodes, ("--port=0", *options)
+        self._identities, self._log = {}, log
 
     def __enter__(self):
         command = [*STOKER, "serve", str(self.path), f"--nodes={self.nodes}", *self.options]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log)
         assert self.process.stdout.readline().startswith(b"serving")
         self.location, self.key = StoreDirectory(self.path).announced()
         return self
@@ -85,7 +86,7 @@ class Cluster:
         )
 
     def pid(self, role):
-        """Of "catalog" or "node 3", if it is running."""
+        """Of "catalog", "keeper" or "node 3", if it is running."""
         for child in psutil.Process(self.process.pid).children():
             try:
                 if " ".join(child.cmdline()).endswith(f"roles {role}"):
@@ -95,15 +96,21 @@ class Cluster:
         return None
 
     def kill(self, role):
-        pid = self.pid(role)
-        os.kill(pid, signal.SIGKILL)
+        pid = eventually(lambda: self.pid(role))
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
         eventually(lambda: not is_running(pid))
         return pid
 
     def freeze(self, role):
-        pid = self.pid(role)
-        os.kill(pid, signal.SIGSTOP)
-        eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        """Returns whether it was there to be frozen."""
+        try:
+            process = psutil.Process(self.pid(role) or -1)
+            process.suspend()
+            eventually(lambda: process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+            return process.status() == psutil.STATUS_STOPPED
+        except (ValueError, psutil.NoSuchProcess):
+            return False
 
     def thaw(self, role):
         os.kill(self.pid(role), signal.SIGCONT)
@@ -123,6 +130,6 @@ class Cluster:
 
     def wipe(self, *numbers):
         for number in numbers:
-            self.freeze(f"node {number}")
+            eventually(lambda number=number: self.freeze(f"node {number}"))
             shutil.rmtree(self.path / "nodes" / str(number))
             self.kill(f"node {number}")

@@ -2,6 +2,7 @@
 
 from stoker.catalog.blocks import add_chunks
 from stoker.catalog.context import Context
+from stoker.catalog.health import LOST, ranked_blocks
 from stoker.catalog.keeper_messages import (
     AdvanceLeases,
     CondemnStrays,
@@ -22,12 +23,14 @@ from stoker.format.tokens import Claims, Right, digest_of
 def get_warrants(context: Context, request: GetWarrants) -> list[Warrant]:
     if context.restored():
         return []
+    nodes = {bytes.fromhex(info.id): info.state for info in all_nodes(context)}
+    absent = [node for node, state in nodes.items() if state != "up"]
+    # A chunk that was replaced while its node was away may be just what a lost block needs.
+    sql = f"""SELECT id, bytes FROM chunks WHERE node = ? AND condemned
+        AND block NOT IN (SELECT id FROM ({ranked_blocks(absent)}) AS ranked WHERE rank = {LOST}) LIMIT ?"""
     warrants = []
-    for node in [bytes.fromhex(info.id) for info in all_nodes(context) if info.state == "up"]:
-        sizes = dict(
-            context.rows("SELECT id, bytes FROM chunks WHERE node = ? AND condemned LIMIT ?", node, request.limit)
-        )
-        if sizes and node not in request.skip:
+    for node in nodes.keys() - absent - set(request.skip):
+        if sizes := dict(context.rows(sql, node, *absent, request.limit)):
             digest = digest_of(node, list(sizes))
             claims = Claims(context.vault.store, Right.DELETE, context.now + TOKEN_SECONDS, digest=digest)
             warrants.append(Warrant(context.vault.signer.sign(claims), node, list(sizes), sum(sizes.values())))
@@ -52,10 +55,11 @@ def advance_leases(context: Context, request: AdvanceLeases) -> None:
 
 
 def strays_among(context: Context, node: bytes, chunks: list[bytes]) -> Strays:
-    known = context.rows_in("SELECT id FROM chunks WHERE node = ? AND id IN ({})", chunks, node)
-    rest = set(chunks).difference(chunk for (chunk,) in known)
+    known = dict(context.rows_in("SELECT id, condemned FROM chunks WHERE node = ? AND id IN ({})", chunks, node))
+    rest = set(chunks) - known.keys()
     ended = dict(context.rows_in("SELECT id, ended FROM leases WHERE id IN ({})", list({c[:STEM_BYTES] for c in rest})))
     return Strays(
+        condemned=[chunk for chunk, condemned in known.items() if condemned],
         abandoned=[chunk for chunk in rest if ended.get(chunk[:STEM_BYTES])],
         unknown=[chunk for chunk in rest if chunk[:STEM_BYTES] not in ended],
     )

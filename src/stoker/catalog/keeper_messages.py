@@ -60,7 +60,7 @@ class Warrant(Struct, array_like=True, frozen=True):
 
 
 class GetWarrants(Request[list[Warrant]]):
-    """For each node that is up and not skipped, some of its condemned chunks."""
+    """For each node that is up and not skipped, some of its condemned chunks. None is of a block that is lost."""
 
     skip: list[Id]
     limit: _Limit
@@ -85,12 +85,13 @@ class AdvanceLeases(Request[None]):
 
 
 class Strays(Struct, array_like=True, frozen=True):
+    condemned: list[Id]
     abandoned: list[Id]  # under a lease that has ended
     unknown: list[Id]  # under no lease that the catalog knows
 
 
 class FindStrays(Request[Strays]):
-    """Which of a node's chunks the catalog neither has nor can be given."""
+    """Which of a node's chunks are in no layout, and cannot be committed either."""
 
     node: Id
     chunks: list[Id]
@@ -199,7 +200,7 @@ class SwapLayout(Request[bool]):
 
     old: Layout
     new: Layout
-    found: bool = False  # the new chunks are unknown ones that were found on nodes, and are kept if the swap fails
+    found: bool = False  # the new chunks are strays that were found on nodes, and stay so if the swap fails
 
 
 class Loose(Struct, array_like=True, frozen=True):

@@ -32,8 +32,10 @@ def swap_layout(context: Context, request: SwapLayout) -> bool:
     if current == new:
         return True
     if request.found:
-        if current != old or not all(strays_among(context, node, [chunk]).unknown for node, chunk in added):
+        strays = [strays_among(context, node, [chunk]) for node, chunk in added]
+        if current != old or not all(stray.unknown or stray.condemned for stray in strays):
             return False
+        context.db.executemany("DELETE FROM chunks WHERE node = ? AND id = ?", added)
     else:
         blocks.check_written(context, (chunk for _, chunk in added), (node for node, _ in added))
         if current != old:

@@ -84,7 +84,7 @@ def restore(file: Path | None, directory: Path | None, new_keys: bool, dry_run: 
     """
     from stoker.keeper.fsck import fsck
     from stoker.keeper.restore import restore_backup, stopped_directory
-    from stoker.keeper.strays import adopt_unknown
+    from stoker.keeper.strays import adopt_strays
 
     path = stopped_directory(directory)
     restored = restore_backup(path, file, new_keys=new_keys, dry_run=dry_run)
@@ -98,7 +98,7 @@ def restore(file: Path | None, directory: Path | None, new_keys: bool, dry_run: 
         return
     with working(connect(path)) as site:
         site.doing = "reading the chunks' headers"
-        adopted, report = adopt_unknown(site), fsck(site, deep=False)
+        adopted, report = adopt_strays(site), fsck(site, deep=False)
     if as_json:
         say_json(asdict(restored) | {"dry_run": False, "adopted": adopted, "fsck": report})
         return

@@ -124,6 +124,9 @@ class StoreDirectory:
     def _create(self) -> None:
         # The marker gets its real name last, so a creation that was cut short is known, and done again.
         unfinished = self.path / "stoker.json.creating"
+        if unfinished.exists() and any(self.path.glob("nodes/*/node.json")):  # it was used, so it was finished
+            self._disk.rename(unfinished, self.path / "stoker.json")
+            return
         names = {entry.name for entry in self.path.iterdir()} - {"lost+found", f"{unfinished.name}.new"}
         if all(file.name == "lost+found" for file in self.path.glob("nodes/*/*")):
             names.discard("nodes")  # empty disks, mounted in readiness
@@ -138,9 +141,11 @@ class StoreDirectory:
         Catalog.create(self.path / "catalog.db", master_key)
         self._disk.make_directory(self.path / "nodes")
         self._disk.sync_directory(self.path)
+        for above in self.path.parents:  # any of them may be new too
+            with suppress(OSError):  # one that cannot be opened or synced is not of our making
+                self._disk.sync_directory(above)
         self._disk.rename(unfinished, self.path / "stoker.json")
         self._disk.sync_directory(self.path)
-        self._disk.sync_directory(self.path.parent)
 
     def _check_format(self) -> None:
         marker = self.path / "stoker.json"

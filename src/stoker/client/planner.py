@@ -6,12 +6,12 @@ layouts are only hints, so a reader that misses asks for the version again.
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from stoker.catalog.messages import MAX_BATCH_KEYS, GetPlanPage, GetPlans
+from stoker.catalog.messages import MAX_BATCH_KEYS, GetPlanPage, GetPlans, Plans
 from stoker.client.access import Access
 from stoker.client.process import ProcessLocal
-from stoker.errors import MessageTooLarge, NotFound
+from stoker.errors import MessageTooLarge, NotFound, Unavailable
 from stoker.format.layout import Layout
-from stoker.format.plan import PLAN_PAGE_BYTES, Plan
+from stoker.format.plan import PLAN_PAGE_BYTES, Plan, check_plans
 
 Planned = tuple[Plan, dict[bytes, Layout]]
 
@@ -76,7 +76,7 @@ class Planner:
         # Only this handle's own right to the bucket got it the version, so sharing these grants nothing.
         if not fresh and (planned := self._cache.get((version, page))):
             return planned
-        reply = self.access.call(GetPlanPage(version, page))
+        reply = self._ask(GetPlanPage(version, page), 1)
         (plan,) = reply.plans
         if plan is None:
             raise VersionGone(f"{key!r} was replaced or deleted while it was being read; open it again")
@@ -89,7 +89,7 @@ class Planner:
         batch_keys = MAX_BATCH_KEYS
         while batch := list(keys[len(found) : len(found) + batch_keys]):
             try:
-                reply = self.access.call(GetPlans(batch, self._hold, stop))
+                reply = self._ask(GetPlans(batch, self._hold, stop), len(batch))
             except MessageTooLarge:  # the objects are large, or in many pieces
                 if not (batch_keys := len(batch) // 2):
                     raise
@@ -101,6 +101,13 @@ class Planner:
                 self._cache.add(zip([(self._hold, key) for key in batch], plans, strict=True), layouts)
             found += [(plan, layouts) for plan in plans]
         return found
+
+    def _ask(self, request: GetPlans | GetPlanPage, count: int) -> Plans:
+        reply = self.access.call(request)
+        if len(reply.plans) != count:
+            raise Unavailable("the catalog's reply does not fit the request; run one release on both sides")
+        check_plans(reply.plans, reply.layouts)
+        return reply
 
 
 def no_such_object(access: Access, key: str) -> NotFound:

@@ -25,7 +25,9 @@ class _Contexts(threading.local):
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
-        self.decompressor = zstandard.ZstdDecompressor()
+        self.decompressor = zstandard.ZstdDecompressor(
+            max_window_size=2 * FRAME_BYTES
+        )  # or a frame may ask for 128 MiB
 
 
 _zstd = _Contexts()

@@ -86,4 +86,4 @@ def check_plans(plans: Iterable[Plan | None], layouts: Mapping[bytes, Layout]) -
 
 
 def _damaged(block: bytes) -> Corrupt:
-    return Corrupt(f"the catalog's record of block {block.hex()} is damaged; put back a copy of the catalog")
+    return Corrupt(f"the catalog's record of block {block.hex()} is damaged; run `stoker fsck`")

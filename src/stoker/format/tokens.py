@@ -75,9 +75,12 @@ class Verifier:
             self._key.verify(token[-_SIGNATURE_BYTES:], signed)
         except InvalidSignature:
             raise AccessDenied("the token was not issued by this store; connect again") from None
-        if not signed.startswith(VERSION):
-            raise AccessDenied("the token has a newer format; upgrade Stoker on this host")
-        claims = msgspec.msgpack.decode(signed[len(VERSION) :], type=Claims)
+        try:
+            if not signed.startswith(VERSION):
+                raise ValueError
+            claims = msgspec.msgpack.decode(signed[len(VERSION) :], type=Claims)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise AccessDenied("the token has a newer format; upgrade Stoker on this host") from None
         if claims.store != self._store:
             raise AccessDenied("the token is for another store; connect again")
         if len(self._verified) >= _REMEMBERED_TOKENS:

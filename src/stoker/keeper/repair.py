@@ -10,7 +10,7 @@ from stoker.keeper import remedy
 from stoker.keeper.move import move_block
 from stoker.keeper.scrub import scrub
 from stoker.keeper.site import PAGE_BLOCKS, Site
-from stoker.keeper.strays import adopt_unknown
+from stoker.keeper.strays import adopt_strays
 
 _NAMED_PROBLEMS = 10
 _START = -1, b""
@@ -97,12 +97,12 @@ def repair(site: Site, *, scrubbing: bool = True) -> Repaired:
     repairer = Repairer(site)
     done = repairer.done
     site.settle()
-    site.doing = "searching the nodes"
-    done.adopted = adopt_unknown(site)
     site.doing = "scrubbing"
     for page in site.pages() if scrubbing else ():
         done.damaged += scrub(site, page)
         done.scrubbed += len(page)
+    site.doing = "searching the nodes"
+    done.adopted = adopt_strays(site)
     site.doing = "repairing"
     absent = site.in_state("down", "gone")
     repairer.mend(lambda: absent & site.in_state("down", "gone") | site.in_state("gone"))

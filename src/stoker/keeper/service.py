@@ -18,7 +18,7 @@ from stoker.keeper.repair import Repairer
 from stoker.keeper.scrub import scrub
 from stoker.keeper.settings import Settings
 from stoker.keeper.site import Site
-from stoker.keeper.strays import adopt_unknown
+from stoker.keeper.strays import adopt_strays
 from stoker.keeper.throttle import Throttle
 
 _log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class Keeper:
         if now - self._watch.changed < _STEADY_SECONDS:
             return False
         if self._patrolled_at < max(self._watch.changed, now - _PATROL_SECONDS) and not self._patrol:
-            adopt_unknown(site)
+            adopt_strays(site)
             self._patrol, self._patrolled_at = site.pages(), now
         try:
             if page := next(self._patrol or iter(()), None):

@@ -1,4 +1,8 @@
-"""Chunks that the catalog does not know, as after a restore. They are adopted if a block needs them, and else kept."""
+"""Chunks that are in no layout. A block adopts those that it needs, and unknown ones are otherwise kept.
+
+They are what a restored catalog finds, where blocks have moved since its backup; and what a node brings back,
+when its chunks were replaced while it was away.
+"""
 
 import itertools
 from collections import defaultdict
@@ -26,11 +30,12 @@ class _Found:
     index: int
 
 
-def unknown_chunks(site: Site) -> Iterator[tuple[bytes, dict[bytes, int]]]:
-    """On the nodes that answer: a node, and the sizes of some of them."""
+def unknown_chunks(site: Site, *, condemned: bool = False) -> Iterator[tuple[bytes, dict[bytes, int]]]:
+    """Or else the condemned ones. On the nodes that answer: a node, and the sizes of some of them."""
     reachable = site.in_state("up").difference(site.probe())
     for node, sizes in site.collector().list_chunks(reachable):
-        unknown = iter(site.call(FindStrays(node, list(sizes))).unknown)
+        strays = site.call(FindStrays(node, list(sizes)))
+        unknown = iter(strays.condemned if condemned else strays.unknown)
         while batch := {chunk: sizes[chunk] for chunk in itertools.islice(unknown, MAX_BATCH_CHUNKS)}:
             yield node, batch
 
@@ -45,13 +50,19 @@ def _of_known_blocks(site: Site, node: bytes, chunks: list[bytes]) -> Iterator[t
             yield state, _Found(node, header.chunk, header.k, header.m, header.index)
 
 
-def adopt_unknown(site: Site) -> int:
+def adopt_strays(site: Site) -> int:
     """Rebuild, from the headers of chunks, the layouts of blocks that have moved since the catalog last knew them."""
+    adopted = _adopt_from(site, condemned=False)
+    # Condemned chunks may be deleted at any moment, unless their block is lost.
+    return adopted + _adopt_from(site, condemned=True) if site.store.status().blocks.lost else adopted
+
+
+def _adopt_from(site: Site, *, condemned: bool) -> int:
     found: dict[bytes, list[_Found]] = defaultdict(list)
-    for node, sizes in unknown_chunks(site):
+    for node, sizes in unknown_chunks(site, condemned=condemned):
         for state, chunk in _of_known_blocks(site, node, list(sizes)):
             found[state.layout.block].append(chunk)
-    return sum(site.each(lambda item: _adopt(site, *item), found.items()))
+    return sum(site.each(lambda item: _adopt(site, *item, only_if_lost=condemned), found.items()))
 
 
 def _spare(verdict: Verdict) -> int:
@@ -59,11 +70,12 @@ def _spare(verdict: Verdict) -> int:
     return verdict.layout.m - len(verdict.damaged)
 
 
-def _adopt(site: Site, block: bytes, found: list[_Found]) -> bool:
+def _adopt(site: Site, block: bytes, found: list[_Found], *, only_if_lost: bool) -> bool:
     if not (state := site.state_of(block)):
         return False
     (now,) = glance(site, state.bucket, [state.layout])
-    if not now.damaged:
+    now.damaged |= dict.fromkeys(state.damaged, "a scrub found it damaged")
+    if not now.damaged or (only_if_lost and _spare(now) >= 0):
         return False
     layouts = [_assemble(now, found, *shape) for shape in {(chunk.k, chunk.m) for chunk in found}]
     best = max((examine(site, state.bucket, layout) for layout in layouts), key=_spare)
