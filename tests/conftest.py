@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import stoker
+from tests.support.kept import Kept
 from tests.support.stores import Cluster, embedded
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -29,7 +30,8 @@ def shared_cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(tmp_path):
-    with Cluster(tmp_path / "served") as cluster:
+    """With no keeper, so that what a test breaks stays broken."""
+    with Cluster(tmp_path / "served", options=["--no-keeper"]) as cluster:
         yield cluster
 
 
@@ -51,6 +53,14 @@ def local(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_STORE", str(tmp_path / "local"))
     with stoker.connect() as store:
         yield store
+
+
+@pytest.fixture
+def kept(tmp_path):
+    """Six nodes and the bucket "b", which nothing collects or repairs until the test does."""
+    kept = Kept(tmp_path / "kept")
+    with kept.store:
+        yield kept
 
 
 @pytest.hookimpl(wrapper=True)

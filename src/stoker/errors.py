@@ -43,6 +43,10 @@ class StaleToken(AccessDenied):
     """The token has expired or its bucket is gone. The client gets a new one and tries again."""
 
 
+class DiskFailed(Unavailable):
+    """A node takes no writes, but it answers, and its reads may well be good."""
+
+
 class MessageTooLarge(InvalidInput):
     """A request or its reply is past the RPC message limit."""
 

@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import subprocess
@@ -6,25 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import data, failure, run
 from tests.support.stores import STOKER, MiB, chunks, flip, noise
 
 TREE = {"a.txt": b"1", "empty": b"", "sub/é ü.bin": b"22", "sub/deep/100%20.x": b"333", "sub/large": noise(17 * MiB)}
-
-
-def run(*arguments, input=None):
-    result = subprocess.run([*STOKER, *arguments], capture_output=True, input=input)
-    assert (result.returncode, result.stderr) == (0, b"")
-    return result.stdout
-
-
-def data(*arguments):
-    return json.loads(run(*arguments, "--json"))
-
-
-def failure(*arguments):
-    result = subprocess.run([*STOKER, *arguments], capture_output=True, text=True)
-    assert result.returncode and "Traceback" not in result.stderr
-    return result.stderr
 
 
 def make(folder, tree):

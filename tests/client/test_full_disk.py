@@ -1,13 +1,14 @@
 """A disk that is really full: a small tmpfs, which takes root to mount."""
 
 import errno
+import shutil
 import subprocess
 from contextlib import nullcontext
 
 import pytest
 
 import stoker
-from tests.support.stores import STOKER, Cluster, MiB, chunks, embedded, noise
+from tests.support.stores import STOKER, Cluster, MiB, chunks, embedded, eventually, noise
 
 pytestmark = pytest.mark.system
 
@@ -72,3 +73,19 @@ def test_writes_go_around_one_full_node(mount, tmp_path):
         assert store.bucket("b").get("k") == data
     assert (3, 2) in {(header.k, header.m) for _, header in chunks(tmp_path / "store")}
     assert not list(tmp_path.glob("store/nodes/5/chunks/*/*"))
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_full_store_says_so_and_deleting_makes_room(mount, tmp_path, served):
+    disk = mount(tmp_path / "disk", 64 * MiB)
+    with Cluster(disk / "store") if served else nullcontext(), stoker.connect(disk / "store") as store:
+        bucket = store.create_bucket("b")
+        with pytest.raises(stoker.NoSpace):
+            for number in range(64):
+                bucket.put(str(number), noise(3 * MiB))
+        eventually(lambda: any("is full, so it refuses writes" in finding for finding in store.status().findings))
+        for key in "0123":
+            bucket.delete(key)
+        eventually(lambda: shutil.disk_usage(disk).free > 12 * MiB)
+        bucket.put("again", noise(3 * MiB))
+        assert bucket.get("4") == bucket.get("again") == noise(3 * MiB)

@@ -7,6 +7,10 @@ import pytest
 import torch
 
 import stoker
+from stoker.keeper.fsck import fsck
+from stoker.keeper.gc import collect
+from stoker.keeper.repair import repair
+from stoker.keeper.site import Site
 from stoker.torch import Checkpointer, Dataset, Loader
 
 LARGE = b"".join(n.to_bytes(4, "little") * 256 for n in range(200))
@@ -30,3 +34,6 @@ def test_format_1(tmp_path, lost_node):
     assert Checkpointer("stoker://data/run", store=store).restore(state) == 7
     assert state["weight"].tolist() == [0, 1, 2] and state["notes"] == {"best": (0.5, 2**70)}
     assert next(iter(loader))["tokens"][:, 0].tolist() == [161, 181]
+
+    assert not repair(Site(store)).failed and collect(Site(store), 0).compacted and fsck(Site(store)).sound
+    assert bucket.get("composed") == LARGE[1000:3000] + b"new" and bucket.at("v1").get("small") == b"old"

@@ -13,6 +13,10 @@ import torch
 from torch import nn
 
 from stoker import AccessDenied, InvalidInput, NotFound, Unavailable, connect
+from stoker.checkpoints.run import Run
+from stoker.client.urls import Url
+from stoker.keeper.gc import collect
+from stoker.keeper.site import Site
 from stoker.torch import Checkpointer
 from tests.support.stores import Cluster
 
@@ -187,6 +191,17 @@ def test_a_failed_save_surfaces_and_drops_nothing(local):
         with pytest.raises(AccessDenied, match="step 2"):
             next_call()
     assert denied.steps() == [1]
+
+
+def test_retention_does_not_collect_what_an_evaluation_is_reading(local):
+    trainer, weights = Checkpointer(URL, keep_last=1), torch.randn(2**20)
+    trainer.save(1, {"weights": weights}).wait()
+    with Run(local, Url.parse(URL)).open(None) as checkpoint:
+        trainer.save(2, {"weights": weights + 1}).wait()
+        assert trainer.steps() == [2] and collect(Site(local), 0).kept["pinned"] == 3
+        number = [entry.length for entry in checkpoint.manifest.tensors].index(weights.nbytes)
+        checkpoint.read_tensor(number, target := memoryview(bytearray(weights.nbytes)))
+    assert target == weights.numpy().tobytes() and collect(Site(local), 0).bytes > weights.nbytes
 
 
 def test_an_outage_is_not_taken_for_a_new_run(tmp_path):

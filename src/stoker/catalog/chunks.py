@@ -1,6 +1,6 @@
 """Warrants for deleting condemned chunks, and the chunks on nodes that no block has."""
 
-from stoker.catalog.blocks import add_chunks
+from stoker.catalog.blocks import add_chunks, check_written
 from stoker.catalog.context import Context
 from stoker.catalog.health import LOST, ranked_blocks
 from stoker.catalog.keeper_messages import (
@@ -14,6 +14,7 @@ from stoker.catalog.keeper_messages import (
     Warrant,
 )
 from stoker.catalog.keys import TOKEN_SECONDS
+from stoker.catalog.messages import GiveUp
 from stoker.catalog.nodes import all_nodes
 from stoker.errors import Conflict
 from stoker.format.ids import STEM_BYTES, derive
@@ -70,11 +71,13 @@ def find_strays(context: Context, request: FindStrays) -> Strays:
 
 
 def condemn_strays(context: Context, request: CondemnStrays) -> None:
-    if lease := request.giving_up:
-        condemned = [chunk for chunk in request.sizes if chunk.startswith(lease)]
-    elif context.restored():
+    if context.restored():
         raise Conflict("nothing is collected until the restore is confirmed; run `stoker catalog confirm`")
-    else:
-        strays = strays_among(context, request.node, list(request.sizes))
-        condemned = strays.abandoned + strays.unknown
-    add_chunks(context, [(request.node, chunk, b"", request.sizes[chunk]) for chunk in condemned], condemned=True)
+    strays = strays_among(context, request.node, list(request.sizes))
+    rows = [(request.node, chunk, b"", request.sizes[chunk]) for chunk in strays.abandoned + strays.unknown]
+    add_chunks(context, rows, condemned=True)
+
+
+def give_up(context: Context, request: GiveUp) -> None:
+    check_written(context, (chunk for _, chunk, _ in request.chunks), (node for node, _, _ in request.chunks))
+    add_chunks(context, [(node, chunk, b"", size) for node, chunk, size in request.chunks], condemned=True)

@@ -98,11 +98,10 @@ class FindStrays(Request[Strays]):
 
 
 class CondemnStrays(Request[None]):
-    """Condemn those of the chunks that are strays, or that the sender gives up under a lease of its own."""
+    """Condemn those of the chunks that are abandoned or unknown."""
 
     node: Id
     sizes: dict[Id, Offset]
-    giving_up: Stem | None = None
 
 
 # Health

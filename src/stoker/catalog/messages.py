@@ -191,6 +191,12 @@ class TakeLease(Request[LeaseGrant]):
     renewing: bool
 
 
+class GiveUp(Request[None]):
+    """Condemn chunks that the sender wrote and will never commit, as (node, chunk, bytes)."""
+
+    chunks: list[tuple[Id, Id, Offset]]
+
+
 # Snapshots and pins, which are both holds: a sequence number that keeps the versions under a prefix
 
 

@@ -69,6 +69,7 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.CreateSnapshot: (holds.create_snapshot, Right.WRITE, "writes"),
     messages.DeleteSnapshot: (holds.delete_snapshot, Right.WRITE, "writes"),
     messages.TakeLease: (leases.take_lease, Right.WRITE, "writes"),
+    messages.GiveUp: (chunks.give_up, Right.WRITE, "writes"),
     messages.CreateUpload: (uploads.create_upload, Right.WRITE, "writes"),
     messages.CommitGroup: (commits.commit_group, Right.WRITE, "writes"),
     keeper_messages.Collect: (collection.collect, Right.ADMIN, "writes"),

@@ -165,7 +165,7 @@ def undelete(
             return
         bucket = bucket_of(store, parsed)
         if dry_run:
-            with bucket.at_version(parsed.key, version or bucket._last_deleted(parsed.key)) as view:
+            with bucket._at_version(parsed.key, version or bucket._last_deleted(parsed.key)) as view:
                 summary.done(url, view.stat(parsed.key).size)
         else:
             summary.done(url, bucket.undelete(parsed.key, version).size)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from stoker.client.lease import Lease
 from stoker.client.process import this_process
 from stoker.client.retry import Deadline
-from stoker.errors import AccessDenied, NoSpace, StokerError, Unavailable
+from stoker.errors import AccessDenied, DiskFailed, NoSpace, StokerError, Unavailable
 from stoker.format import erasure
 from stoker.format.checksum import crc32c, page_table
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader, is_parity
@@ -32,7 +32,9 @@ def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
             nodes = preferred if len(preferred) > code.m else willing
             k = fitting_k(len(data), min(code.k, len(nodes) - code.m))
             spread = Spread(lease, block, data, k, code.m)
-            if layout := spread.over(nodes):
+            layout = spread.over(nodes)
+            spread.give_up(but=layout)
+            if layout:
                 session.counters.add("bytes_written", len(data))
                 return layout
             failures |= spread.failures
@@ -82,6 +84,9 @@ class Spread:
         holders, chunks = zip(*(placed[index] for index in range(count)), strict=True)
         return Layout(self.block, len(data), crc32c(table), k, chunks, holders)
 
+    def give_up(self, but: Layout | None = None) -> None:
+        self.lease.give_up([sent for sent in self.sent if not (but and sent[1] in but.chunks)])
+
     def _send(
         self, contents: dict[int, memoryview], nodes: list[bytes], table: bytes
     ) -> dict[int, tuple[bytes, bytes]]:
@@ -98,6 +103,6 @@ class Spread:
         for node, call in calls.items():
             if call.error:
                 self.failures[node] = call.error
-                if not isinstance(call.error, Unavailable):
+                if isinstance(call.error, DiskFailed) or not isinstance(call.error, Unavailable):
                     lease.refusing.add(node)
         return {index: place for index, place in attempts.items() if place[0] not in self.failures}

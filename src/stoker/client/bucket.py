@@ -66,12 +66,20 @@ class Bucket(View):
             receipt = draft.commit()
         return draft.info(receipt)
 
+    def get(self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None) -> bytes:
+        """The bytes from `start` up to `stop`, which may lie past the end; of the object, or of one of its versions."""
+        if version is None:
+            return super().get(key, start, stop)
+        with self._at_version(key, version) as view:
+            return view.get(key, start, stop)
+
     def put_many(self, pairs: Iterable[tuple[str, Buffer]] | Mapping[str, Buffer]) -> int:
         """Store many objects, packed together and committed in batches. Returns how many there were.
 
         If this raises, the error's `landed` says how many pairs, from the first on, have been committed.
         """
         landed = taken = 0
+        draft = None
         try:
             draft = self._channel.draft()
             for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
@@ -88,6 +96,8 @@ class Bucket(View):
             if taken > landed:
                 draft.commit()
         except BaseException as error:
+            if draft is not None:
+                draft.packer.abandon()
             note = f"the first {landed:,} objects landed"
             if isinstance(error, StokerError):
                 error.args = (f"{error} ({note})",)
@@ -98,7 +108,7 @@ class Bucket(View):
         return taken
 
     @overload
-    def open(self, key: str, mode: Literal["rb"] = "rb") -> ObjectReader: ...
+    def open(self, key: str, mode: Literal["rb"] = "rb", *, version: str | None = None) -> ObjectReader: ...
     @overload
     def open(
         self,
@@ -117,14 +127,17 @@ class Bucket(View):
         if_absent: bool = False,
         if_version: str | None = None,
         metadata: Mapping[str, str] | None = None,
+        version: str | None = None,
     ) -> Any:
         """A file: "rb" is seekable and stays with one version; "wb" streams, and commits on a clean close."""
         if mode == "rb" and not (if_absent or if_version or metadata):
-            return super().open(key)
-        if mode != "wb":
+            check_key(key)
+            pin = self._try_pin(key) if version is None else self._at_version(key, version)._pin
+            return self._open(key, pin)
+        if mode != "wb" or version is not None:
             raise InvalidInput(
-                f"cannot open with mode {mode!r}; use 'rb', or 'wb' (which alone takes conditions and metadata), "
-                "and io.TextIOWrapper for text"
+                f"cannot open with mode {mode!r}; use 'rb' (which alone takes a version), or 'wb' (which alone takes "
+                "conditions and metadata), and io.TextIOWrapper for text"
             )
         check_key(key)
         draft = self._channel.draft()
@@ -237,15 +250,15 @@ class Bucket(View):
         check_prefix(prefix)
         return history.list_versions(self._access, prefix)
 
-    def at_version(self, key: str, version: str) -> View:
-        """A pinned view in which `key` is at that version. Close it when done."""
+    def _at_version(self, key: str, version: str) -> View:
+        """A pinned view in which `key` is at that version. What it shows of other keys may have been collected."""
         check_key(key)
         pin = Pin(self._access, key, None, parse_id(version, "a version"))
         return FrozenView(self.name, self._access, pin.hold.id, pin)
 
     def undelete(self, key: str, version: str | None = None) -> ObjectInfo:
         """Bring a deleted object back from the history; or, given a version, make that the current one."""
-        with self.at_version(key, self._last_deleted(key) if version is None else version) as view:
+        with self._at_version(key, self._last_deleted(key) if version is None else version) as view:
             draft = self._channel.draft()
             draft.copy(view.stat(key), key)
             draft.require(conditions_of(key, version is None, None))

@@ -105,7 +105,7 @@ class Share:
 
     def pay(self, versions: int = _SHARE_VERSIONS, size: int = 0) -> None:
         """Call once that many versions have ended. It never fails: the change that came before it has landed."""
-        if not (versions and self._session.line.endpoint.embedded):
+        if not (versions and self._session.line.endpoint.collects):
             return
         self._owed_bytes += size + versions * _VERSION_BYTES
         if self._owed_bytes < _SHARE_BYTES:

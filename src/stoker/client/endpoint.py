@@ -19,7 +19,7 @@ from stoker.node.service import Node
 from stoker.transport.local import LocalTransport
 from stoker.transport.service import OpenFile, Service, Transport
 from stoker.transport.tcp import TcpTransport
-from stoker.transport.wire import join_address, split_address
+from stoker.transport.wire import Failure, join_address, split_address
 
 TCP = "tcp://"
 
@@ -76,7 +76,8 @@ class Config:
 class Endpoint:
     """A transport, the catalog's address on it, and the key to show there."""
 
-    embedded = False  # and so with no keeper
+    embedded = False
+    collects = False  # whether deleting calls take a share of collection, for want of a keeper
 
     def __init__(self, transport: Transport, addresses: list[str], key: Key) -> None:
         self.transport = transport
@@ -116,21 +117,21 @@ def _ask(nodes: list[Node]) -> list[Heartbeat]:
 
 
 class _Embedded(Endpoint):
-    embedded = True
+    embedded = collects = True
 
     def __init__(self, directory: StoreDirectory, lock: OpenFile, key: Key | None) -> None:
         self._lock: OpenFile | None = lock
         self._catalog = catalog = directory.open_catalog()
-        nodes, errors = [], []
+        nodes, failures = [], []
         count = directory.node_count()
         with directory.changing():
             for number in range(count):
                 try:
                     nodes.append(Node(directory.node_path(number), catalog.store, catalog.public_key, sharing=count))
                 except StokerError as error:  # it shows as down, and the others may be enough
-                    errors.append(error)
+                    failures.append(Failure.of(error))  # not the error, whose frames would keep the lock
         if not nodes:
-            raise errors[0]
+            raise failures[0].error()
         catalog.embed(partial(_ask, nodes))
         services: dict[str, Service] = {embedded_address(node.id): node for node in nodes}
         services[str(directory.path)] = catalog

@@ -148,13 +148,19 @@ class ObjectWriter(io.BufferedIOBase):
         self._open_draft()
         with self._lock:
             draft = self._open_draft()
-            self.abort()
+            self._drop()
         draft.put_stream(self.name, self._crc, self._attributes)
         self.info = draft.info(draft.commit())
         return self.info
 
     def abort(self) -> None:
         """Close without committing."""
+        if (draft := self._draft) is not None and self._pid == os.getpid():
+            with self._lock:
+                draft.packer.abandon()
+        self._drop()
+
+    def _drop(self) -> None:
         self._draft = None
         super().close()
 
@@ -165,11 +171,11 @@ class ObjectWriter(io.BufferedIOBase):
             self.commit()
 
     def __del__(self) -> None:
-        self.abort()
+        self._drop()  # a finalizer must not call the catalog, so what was written goes with its lease
 
     def _dealloc_warn(self, wrapper: object) -> None:
         # The io module calls this when a TextIOWrapper around us is dropped, just before that closes us.
-        self.abort()
+        self._drop()
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise InvalidInput(

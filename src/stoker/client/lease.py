@@ -2,11 +2,12 @@
 
 import itertools
 import time
+from contextlib import suppress
 
-from stoker.catalog.messages import LeaseGrant, TakeLease
+from stoker.catalog.messages import GiveUp, LeaseGrant, TakeLease
 from stoker.client.access import Access
 from stoker.client.process import this_process
-from stoker.errors import Conflict
+from stoker.errors import Conflict, StokerError
 from stoker.format.ids import derive, new_stem
 
 _FRESH_SECONDS = 10  # after which its placements may be out of date
@@ -42,6 +43,13 @@ class Lease:
         self._grant = self.access.call(TakeLease(self.id, renewing=True), within_seconds)
         self._renewed = time.time()
         self.refusing = set()
+
+    def give_up(self, chunks: list[tuple[bytes, bytes, int]]) -> None:
+        """Let chunks go that no commit has ever named. If the catalog cannot be told, they go with the lease."""
+        if chunks:
+            with suppress(StokerError):
+                self.access.call(GiveUp(chunks), 0)
+                self.access.share.pay(1, sum(size for _, _, size in chunks))
 
     def keep_alive(self) -> None:
         self.renew(0)

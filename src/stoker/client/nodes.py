@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.catalog.messages import ListNodes, NodeInfo
 from stoker.client.session import Session
-from stoker.errors import NotFound, Unavailable
+from stoker.errors import DiskFailed, NotFound, Unavailable
 from stoker.transport.service import Call
 from stoker.transport.tcp import Silent
 from stoker.transport.wire import join_address, split_address
@@ -57,7 +57,7 @@ class Nodes:
         self._session.counters.add("node_calls", len(sendable))
         self._session.line.endpoint.transport.run(sendable, patience_seconds)
         for node, call in calls.items():
-            if isinstance(call.error, Unavailable):
+            if isinstance(call.error, Unavailable) and not isinstance(call.error, DiskFailed):
                 seconds = _AVOID_SILENT_SECONDS if isinstance(call.error, Silent) else _AVOID_REFUSING_SECONDS
                 self._avoid_until[node] = time.monotonic() + seconds
 

@@ -88,10 +88,7 @@ def _read_small(access: Access, reads: list[Read]) -> list[Read]:
                 small.append(read)
                 continue
         rest.append(read)
-    failures = read_spans(access, spans, verify=False) if spans else {}
-    if framed:
-        failures |= _read_frames(access, framed, verify=False)
-    if failures:
+    if small and (failures := _read_stored(access, spans, framed, verify=False)):
         failed = [getattr(read.planned[0].extents[0], "block", None) in failures for read in small]
         rest += itertools.compress(small, failed)
         small = [read for read, bad in zip(small, failed, strict=True) if not bad]
@@ -132,18 +129,19 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
                 raise Unavailable(f"{read.key!r} is kept at an origin, which this release cannot read; upgrade Stoker")
         if target:
             raise Corrupt(f"the catalog's plan for {read.key!r} has a gap; run `stoker fsck`")
-    failures = read_spans(access, spans, verify=True)
-    if framed:
-        failures |= _read_frames(access, framed, verify=True)
+    failures = _read_stored(access, spans, framed, verify=True)
     if not failures:
         return []
     errors = [next((failures[block] for block in own if block in failures), None) for own in blocks]
     return [(read, error) for read, error in zip(reads, errors, strict=True) if error]
 
 
-def _read_frames(
-    access: Access, framed: list[tuple[FrameExtent, Layout, memoryview]], *, verify: bool
+def _read_stored(
+    access: Access, spans: list[Span], framed: list[tuple[FrameExtent, Layout, memoryview]], *, verify: bool
 ) -> dict[bytes, StokerError]:
+    """Fill spans, and decode frames into their targets. They share their requests to the nodes."""
+    if not framed:
+        return read_spans(access, spans, verify=verify)
     from stoker.format.frames import decode_frames  # its libraries would slow every first use
 
     failures: dict[bytes, StokerError] = {}
@@ -153,8 +151,8 @@ def _read_frames(
         base = offsets[batch[0]]
         with this_process().buffers.borrow(offsets[batch[-1] + 1] - base) as scratch:
             parts = [(*framed[n], scratch[offsets[n] - base : offsets[n + 1] - base]) for n in batch]
-            spans = [(layout, extent.offset, stored) for extent, layout, _, stored in parts]
-            failures |= read_spans(access, spans, verify=verify)
+            frames = [(layout, extent.offset, stored) for extent, layout, _, stored in parts]
+            failures |= read_spans(access, frames if base else spans + frames, verify=verify)
             for extent, _, target, stored in parts:
                 try:
                     if extent.block not in failures:

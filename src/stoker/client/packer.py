@@ -8,13 +8,16 @@ import bisect
 import itertools
 from collections import deque
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from stoker.catalog.messages import Commit, CreateUpload, Put
+from stoker.catalog.blocks import chunk_rows
+from stoker.catalog.messages import Commit, CommitGroup, CreateUpload, Put
 from stoker.client.block_writer import write_block
 from stoker.client.commit import check_receipt, send_commits
 from stoker.client.lease import Lease, Leases
 from stoker.client.process import this_process
+from stoker.errors import InvalidInput, StokerError
 from stoker.format.extents import FRAME_BYTES, BlockExtent, Extent, FrameExtent, cut_extents
 from stoker.format.ids import derive, new_id, new_stem
 from stoker.format.layout import Layout
@@ -52,6 +55,7 @@ class Packer:
         self._starts = [0]  # of each piece, and of the next
         self._parts = 0  # how many of the pieces are parts of the upload
         self._error: BaseException | None = None
+        self._finished = False
 
     def append(self, data: memoryview, *, stable: bool, last: bool = False) -> None:
         """Add bytes to the stream. `stable` promises that they will not change before `finish` returns.
@@ -66,7 +70,7 @@ class Packer:
             try:
                 self._append_across(data, stable, last)
             except BaseException as error:
-                self._error = error  # the stream has a hole, whether or not the caller carries on
+                self.abandon(error)  # the stream has a hole, whether or not the caller carries on
                 raise
         self.position += len(data)
 
@@ -74,15 +78,42 @@ class Packer:
         """Make the whole stream durable, and return the blocks that the commit must bring along."""
         if self._error:
             raise self._error
-        if self._framer:
-            self._append_across(_NO_BUFFER, stable=True, last=True)
-        buffer, self._buffer = self._buffer, _NO_BUFFER
-        if self._filled:  # in this thread: a small write makes no hop
-            self._layouts.append(self._store(buffer[: self._filled], buffer, self._next_block(self._filled)))
-        self._land(0)
-        if self._lease:
-            self._lease.grant()  # renews it, if the caller took its time
+        try:
+            if self._framer:
+                self._append_across(_NO_BUFFER, stable=True, last=True)
+            buffer, self._buffer = self._buffer, _NO_BUFFER
+            if self._filled:  # in this thread: a small write makes no hop
+                self._layouts.append(self._store(buffer[: self._filled], buffer, self._next_block(self._filled)))
+            self._land(0)
+            if self._lease:
+                self._lease.grant()  # renews it, if the caller took its time
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        self._finished = True
         return self._layouts
+
+    def abandon(self, error: BaseException | None = None) -> None:
+        """Free the stream's space now and not when the lease ends, which matters most when the disk is full.
+
+        It waits for nothing. Once a commit may have named the blocks it does nothing, since that may have landed.
+        """
+        if self._error or self._finished:
+            return
+        self._error = error or InvalidInput("the write has been aborted")
+        if not (lease := self._lease):
+            return
+
+        def give_up(layouts: list[Layout]) -> None:
+            rows = [row for layout in layouts for row in chunk_rows(layout).values()]
+            lease.give_up([(node, chunk, size) for node, chunk, _, size in rows])
+
+        give_up(self._layouts)
+        for future in self._flying:
+            future.add_done_callback(lambda done: None if done.exception() else give_up([done.result()]))
+        if self.upload:
+            with suppress(StokerError):
+                self.access.call(CommitGroup([], [Commit(new_stem(), [], ends=self.upload)]), 0)
 
     def pieces(self, start: int, stop: int) -> list[Extent | Source]:
         """What a range of the finished stream is made of."""
@@ -198,9 +229,9 @@ class Packer:
         # Their own checksums are left at zero: a part is never read, only composed into objects that have theirs.
         parts = [Put(str(self._starts[at]), 0, self._pieces[at : at + MAX_PAGE_EXTENTS]) for at in firsts]
         commit = Commit(new_stem(), list(parts), into=self.upload)
-        check_receipt(*send_commits(self.access, self._layouts, [commit]))
+        layouts, self._layouts = self._layouts, []
+        check_receipt(*send_commits(self.access, layouts, [commit]))
         del self._pieces[self._parts :], self._starts[self._parts + 1 :]
         for serial, part in enumerate(parts):
             self._add_piece(Source(sum(piece.length for piece in part.pieces), derive(commit.id, serial), 0))
         self._parts = len(self._pieces)
-        self._layouts = []

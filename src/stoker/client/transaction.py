@@ -108,6 +108,8 @@ class Transaction:
             try:
                 if kind is None:
                     draft.commit()
+                else:
+                    draft.packer.abandon()
             finally:
                 if self._pin:
                     self._pin.release()

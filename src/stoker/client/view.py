@@ -122,7 +122,9 @@ class View:
         if mode != "rb":
             raise InvalidInput(f"a snapshot or pin is read-only, so it cannot be opened with {mode!r}; use 'rb'")
         check_key(key)
-        pin = None if self._hold else self._try_pin(key)
+        return self._open(key, None if self._hold else self._try_pin(key))
+
+    def _open(self, key: str, pin: Pin | None) -> ObjectReader:
         view = View(self.name, self._access, pin.hold.id) if pin else self
         try:
             (planned,) = view._planner().plan([key])

@@ -1,8 +1,6 @@
 """The moving primitive: under a lease, write new chunks, sync them, read them back, and only then swap."""
 
-from contextlib import suppress
-
-from stoker.catalog.keeper_messages import BlockState, CondemnStrays, SwapLayout
+from stoker.catalog.keeper_messages import BlockState, SwapLayout
 from stoker.client.block_reader import read_spans
 from stoker.client.block_writer import Spread
 from stoker.client.lease import Lease
@@ -30,10 +28,9 @@ def write_verified(site: Site, lease: Lease, block: bytes, data: memoryview, rem
         for index in verdict.unreachable:
             raise Unavailable(f"node {layout.nodes[index].hex()[:8]} stopped answering")
     except StokerError:
-        with suppress(StokerError):  # then they wait for the lease to end
-            for node, chunk, size in spread.sent:
-                site.call(CondemnStrays(node, {chunk: size}, giving_up=lease.id), 0)
+        spread.give_up()
         raise
+    spread.give_up(but=layout)
     return layout
 
 

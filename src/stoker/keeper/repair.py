@@ -32,6 +32,7 @@ class Repairer:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._counting = threading.Lock()
+        self._failed: set[bytes] = set()
         self.done = Repaired()
 
     def mend(self, absent: Callable[[], frozenset[bytes]]) -> None:
@@ -86,9 +87,12 @@ class Repairer:
         return size > 0
 
     def _fail(self, state: BlockState, problem: str) -> None:
+        if state.orphaned:
+            return
         with self._counting:
-            self.done.failed += not state.orphaned
-            if not state.orphaned and len(self.done.problems) < _NAMED_PROBLEMS and problem not in self.done.problems:
+            self._failed.add(state.layout.block)
+            self.done.failed = len(self._failed)
+            if len(self.done.problems) < _NAMED_PROBLEMS and problem not in self.done.problems:
                 self.done.problems.append(problem)
 
 

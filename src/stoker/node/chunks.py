@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from stoker.errors import Conflict, NoSpace, StokerError, Unavailable, from_os_error
+from stoker.errors import Conflict, DiskFailed, NoSpace, StokerError, Unavailable, from_os_error
 from stoker.format.checksum import crc32c
 from stoker.format.layout import CHUNK_BYTES
 from stoker.node.disk import Disk
@@ -122,7 +122,7 @@ class ChunkFiles:
     @contextmanager
     def _changing(self, doing: str) -> Iterator[None]:
         if self._failure:
-            raise Unavailable(
+            raise DiskFailed(
                 f"{self._root} takes no writes since its disk failed ({self._failure.strerror}); "
                 "check the disk, then restart its node"
             )
@@ -133,7 +133,7 @@ class ChunkFiles:
             # Running out of space or descriptors is different: it loses only the file that is being refused.
             if error.errno in (errno.EIO, errno.EROFS, errno.EUCLEAN):
                 self._failure = error
-                raise Unavailable(f"cannot {doing}: {error.strerror}; check the disk") from error
+                raise DiskFailed(f"cannot {doing}: {error.strerror}; check the disk") from error
             converted = from_os_error(error, doing)
             if isinstance(converted, NoSpace):
                 self._full_until = time.monotonic() + _FULL_SECONDS

@@ -1,0 +1,224 @@
+"""The store against a dict, through everything that a user, a fault or the keeper can do, at zero grace."""
+
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from stoker import Conflict, NotFound
+from stoker.catalog.leases import LEASE_SECONDS
+from stoker.client.directory import StoreDirectory
+from stoker.keeper.backup import release_backups, retained_backups, take_backup
+from stoker.keeper.restore import confirm_restore, restore_backup
+from stoker.keeper.strays import adopt_strays
+from tests.support.kept import Kept, Killed, objects
+from tests.support.stores import flip, noise
+
+M = 2
+KEYS = st.sampled_from(["a", "a/1", "a/2", "a/b/3", "b/1", "b/2", "é"])
+PREFIXES = st.sampled_from(["", "a/", "b/"])
+NAMES = st.sampled_from(["s1", "s2"])
+VALUES = st.builds(
+    lambda size, seed, repeats: (noise(size // repeats + 1, seed) * repeats)[:size],
+    st.sampled_from([0, 1, 700, 5000, 65_536, 65_537, 200_000, 1_100_000]),
+    st.integers(0, 99),
+    st.sampled_from([1, 50]),
+)
+BOUNDS = st.tuples(st.floats(0, 1), st.floats(0, 1)).map(sorted)
+PICKS = st.integers(0, 999)
+
+seen = Counter()
+
+
+def under(model, prefix):
+    return {key: value for key, value in model.items() if key.startswith(prefix)}
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        compression=st.sampled_from(["none", "zstd"]), shares=st.booleans(), first=st.dictionaries(KEYS, VALUES)
+    )
+    def start(self, compression, shares, first):
+        self.folder = Path(tempfile.mkdtemp(prefix="stoker-model-"))
+        self.kept = Kept(self.folder / "store", shares=shares, compression=compression)
+        self.bucket = self.kept.bucket
+        self.model, self.snapshots, self.pins, self.backup = {}, {}, [], None
+        self.hurt, self.unplugged = set(), set()
+        self.put_many(first)
+
+    def existing(self, pick):
+        return sorted(self.model)[pick % len(self.model)]
+
+    # Users
+
+    @rule(key=KEYS, value=VALUES, streamed=st.booleans())
+    def put(self, key, value, streamed):
+        if streamed:
+            with self.bucket.open(key, "wb") as file:
+                file.write(value[:70_000])
+                file.write(value[70_000:])
+        else:
+            self.bucket.put(key, value)
+        self.model[key] = value
+
+    @rule(pairs=st.dictionaries(KEYS, VALUES))
+    def put_many(self, pairs):
+        self.bucket.put_many(pairs)
+        self.model |= pairs
+
+    @rule(key=KEYS)
+    def delete(self, key):
+        self.bucket.delete(key)
+        self.model.pop(key, None)
+
+    @rule(source=KEYS, destination=KEYS, moving=st.booleans())
+    def copy(self, source, destination, moving):
+        call = self.bucket.rename if moving else self.bucket.copy
+        if source in self.model:
+            call(source, destination)
+            self.model[destination] = self.model.pop(source) if moving else self.model[source]
+        else:
+            with pytest.raises(NotFound):
+                call(source, destination)
+
+    @precondition(lambda self: self.model)
+    @rule(key=KEYS, parts=st.lists(st.tuples(PICKS, BOUNDS), min_size=1, max_size=3))
+    def compose_and_read_ranges(self, key, parts):
+        names = [self.existing(pick) for pick, _ in parts]
+        ranges = [(n, *(int(x * len(self.model[n])) for x in b)) for n, (_, b) in zip(names, parts, strict=True)]
+        expected = [self.model[name][start:stop] for name, start, stop in ranges]
+        assert self.bucket.get_ranges(ranges) == expected
+        self.bucket.compose(key, ranges)
+        self.model[key] = b"".join(expected)
+
+    @rule(changes=st.lists(st.tuples(KEYS, st.none() | VALUES), max_size=4), absent=KEYS, raises=st.booleans())
+    def transaction(self, changes, absent, raises):
+        with suppress(Killed, Conflict):
+            with self.bucket.transaction() as transaction:
+                transaction.require(absent, None)
+                for key, value in changes:
+                    transaction.delete(key) if value is None else transaction.put(key, value)
+                if raises:
+                    raise Killed
+            assert absent not in self.model
+            self.model = {key: value for key, value in (self.model | dict(changes)).items() if value is not None}
+
+    @rule(name=NAMES, prefix=PREFIXES)
+    def take_or_delete_snapshot(self, name, prefix):
+        if self.snapshots.pop(name, None):
+            self.bucket.delete_snapshot(name)
+        else:
+            self.bucket.snapshot(name, prefix)
+            self.snapshots[name] = prefix, self.bucket.at(name), under(self.model, prefix)
+
+    @precondition(lambda self: self.snapshots)
+    @rule(pick=PICKS, clone=st.booleans())
+    def restore_snapshot(self, pick, clone):
+        name = sorted(self.snapshots)[pick % len(self.snapshots)]
+        prefix, _, then = self.snapshots[name]
+        now = under(self.model, prefix)
+        changed = sorted(key for key in {*now, *then} if now.get(key) != then.get(key))
+        assert [change.key for change in self.bucket.diff(name)] == changed
+        if clone:
+            self.bucket.clone(name, prefix, "b/")
+            self.model |= {"b/" + key.removeprefix(prefix): value for key, value in then.items()}
+        else:
+            seen["restored"] += self.bucket.restore(name)
+            self.model = {key: value for key, value in self.model.items() if key not in now} | then
+
+    @rule(prefix=PREFIXES)
+    def pin(self, prefix):
+        self.pins.append((self.bucket.pin(prefix), under(self.model, prefix)))
+        if len(self.pins) > 1:
+            self.pins.pop(0)[0].close()
+
+    # Faults, on at most M nodes between two repairs
+
+    @rule(node=st.integers(0, 5), how=st.sampled_from(["wipe", "unplug", "corrupt"]))
+    def hurt_node(self, node, how):
+        if len(self.hurt | {node}) > M or node in self.unplugged:
+            return
+        self.hurt.add(node)
+        seen[how] += 1
+        if how == "corrupt":
+            for file in self.kept.node_path(node).glob("chunks/*/*"):
+                flip(file, 0)
+        elif how == "wipe":
+            self.kept.wipe(node)
+        else:
+            self.unplugged.add(node)
+            self.kept.unplug(node)
+
+    @precondition(lambda self: self.unplugged)
+    @rule()
+    def plug_in(self):
+        self.kept.plug_in(*self.unplugged)
+        self.unplugged = set()
+
+    # The keeper
+
+    @rule()
+    def repair(self):
+        done = self.kept.repair()
+        assert not done.failed and self.kept.blocks()[1:] == (0, 0)
+        seen.update(repaired=done.repaired, reencoded=done.reencoded)
+        self.hurt = set(self.unplugged)
+
+    @rule()
+    def collect(self):
+        swept = self.kept.gc()
+        seen.update(collected=swept.versions, compacted=swept.compacted)
+
+    @precondition(lambda self: not self.hurt)
+    @rule()
+    def back_up_or_restore(self):
+        if self.backup is None:
+            self.backup = take_backup(StoreDirectory(self.kept.path)), dict(self.model), dict(self.snapshots)
+            return
+        (info, self.model, self.snapshots), self.backup, self.pins = self.backup, None, []
+        self.kept.store.close()
+        restore_backup(self.kept.path, Path(info.path))
+        self.kept.reopen()
+        seen.update(catalogs=1, adopted=adopt_strays(self.kept.site))
+        assert self.kept.fsck().sound and confirm_restore(self.kept.store)
+
+    @invariant()
+    def every_view_agrees(self):
+        assert objects(self.bucket) == self.model
+        for *_, view, then in [*self.snapshots.values(), *self.pins]:
+            assert objects(view) == then
+
+    def teardown(self):
+        if not hasattr(self, "kept"):
+            return
+        try:
+            self.plug_in()
+            self.kept.store.delete_bucket("b", force=True)
+            release_backups(self.kept.store, [info.id for info in retained_backups(self.kept.store)], dry_run=False)
+            self.kept.ahead = LEASE_SECONDS + 1
+            self.kept.gc(unknown=seen["catalogs"] > 0)
+            assert not self.kept.files()
+        finally:
+            self.kept.store.close()
+            shutil.rmtree(self.folder)
+
+
+def test_the_store_agrees_with_a_dict():
+    chosen = settings(max_examples=40, stateful_step_count=50, suppress_health_check=list(HealthCheck))
+    run_state_machine_as_test(Machine, settings=chosen)
+    print(seen)
+    for event in "wipe unplug corrupt repaired reencoded collected compacted restored catalogs".split():  # noqa: SIM905
+        assert seen[event], f"the run never got to {event}"
