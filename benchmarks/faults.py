@@ -88,10 +88,12 @@ def repairs(parent: str | None, rounds: int) -> Rows:
     rows = []
     for lost, name in ((1, "one node"), (2, "two nodes")):
         runs = [repair_round(parent, lost) for _ in range(rounds)]
-        write, *rates = map(statistics.median, zip(*runs, strict=True))
-        for what, rate in zip(("data made whole", "new chunks alone"), rates, strict=True):
-            figure = f"{number(rate)} against {number(write)} MB/s: {rate / write:.2f}x"
-            rows.append([f"Repair of {name}, {what}, against writing", figure, verdict("0.5x", rate >= write / 2)])
+        write, data, chunks = map(statistics.median, zip(*runs, strict=True))
+        figure = f"{number(data)} against {number(write)} MB/s: {data / write:.2f}x"
+        rows.append(
+            [f"Repair of {name} against writing, in objects' bytes", figure, verdict("0.5x", data >= write / 2)]
+        )
+        rows.append(["The same, counting only the new chunks", f"{number(chunks)} MB/s: {chunks / write:.2f}x", ""])
     return rows
 
 

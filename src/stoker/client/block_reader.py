@@ -23,8 +23,11 @@ _SCRATCH_BYTES = 4 * 2**20
 _NO_BYTES = memoryview(b"")
 
 
-def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[bytes, StokerError]:
-    """Fill the spans. Returns, by block, why any could not be: Unavailable may pass, and Corrupt will not."""
+def read_spans(access: Access, spans: Sequence[Span], *, verify: bool, fresh: bool = False) -> dict[bytes, StokerError]:
+    """Fill the spans. Returns, by block, why any could not be: Unavailable may pass, and Corrupt will not.
+
+    `fresh` reads around the nodes' caches, and takes nothing from a chunk that has the wrong length.
+    """
     if moved := access.misses.moved:
         spans = [(moved.get(layout, layout), offset, target) for layout, offset, target in spans]
     batches = []
@@ -35,7 +38,7 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[b
         size += len(target) + overhead
         blocks.add(layout.block)
         if size >= _BATCH_BYTES or len(blocks) == _BATCH_BLOCKS or at == len(spans):
-            batches.append(partial(_Batch(access, verify).read, spans[first:at]))
+            batches.append(partial(_Batch(access, verify, fresh).read, spans[first:at]))
             first, size, blocks = at, 0, set()
     if len(batches) == 1:
         return batches[0]()
@@ -43,9 +46,10 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool) -> dict[b
 
 
 class _Batch:
-    def __init__(self, access: Access, verify: bool) -> None:
+    def __init__(self, access: Access, verify: bool, fresh: bool = False) -> None:
         self._access = access
         self._verify = verify
+        self._fresh = fresh
         self._tables: dict[bytes, bytes] = {}
         self._borrowed: list[memoryview] = []
         self._spare = _NO_BYTES
@@ -178,7 +182,9 @@ class _Batch:
     ) -> dict[bytes, Call[dict[bytes, str]]]:
         access = self._access
         token = access.token.get()
-        calls = {node: Call("", token, ReadChunks(node, ranges[node]), (), targets[node]) for node in ranges}
+        calls = {
+            node: Call("", token, ReadChunks(node, ranges[node], self._fresh), (), targets[node]) for node in ranges
+        }
         access.nodes.run(calls, access.session.timeout_seconds / 6)
         received = 0
         for call in calls.values():

@@ -37,9 +37,14 @@ class Framer:
             self._pending += data[:count]
             data = data[count:]
             if len(self._pending) == RUN_BYTES or last:
-                run, self._pending = self._pending, bytearray()
-                yield _compress(memoryview(run))
-        while len(data) >= RUN_BYTES or (data and last):
-            yield _compress(data[:RUN_BYTES])
-            data = data[RUN_BYTES:]
-        self._pending += data
+                whole, self._pending = self._pending, bytearray()
+                yield _compress(memoryview(whole))
+        end = len(data) if last else len(data) - len(data) % RUN_BYTES
+        plain_from = 0  # plain runs are given together, so that whole blocks of them need no copy
+        for at in range(0, end, RUN_BYTES):
+            run, frames = _compress(data[at : at + RUN_BYTES])
+            if frames:
+                yield from [(data[plain_from:at], None), (run, frames)]
+                plain_from = at + len(run)
+        yield data[plain_from:end], None
+        self._pending += data[end:]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from stoker.catalog.keeper_messages import KeptBucket, ListLoose, Loose, Repack
-from stoker.client.block_reader import read_spans
 from stoker.client.process import this_process
 from stoker.client.rebuild import Span
+from stoker.keeper.examine import read_quietly
 from stoker.keeper.move import write_verified
 from stoker.keeper.remedy import encode_anew
 from stoker.keeper.site import Site
@@ -58,8 +58,7 @@ def _repack(site: Site, bucket: KeptBucket, group: list[Loose]) -> bytes | list[
         for block in group:
             for offset, length in block.ranges:
                 spans.append((block.layout, offset, data[at : (at := at + length)]))
-        site.throttle.spend(size)
-        if failures := read_spans(leases.access, spans, verify=True):
+        if failures := read_quietly(site, leases.access, spans):
             return [block for block in group if block.layout.block not in failures]
         lease = leases.current()
         layout = write_verified(site, lease, lease.new_id(), data, remedy)

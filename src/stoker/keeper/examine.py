@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from stoker.client.access import Access
 from stoker.client.block_reader import read_spans
 from stoker.client.process import this_process
-from stoker.client.rebuild import check_header
-from stoker.errors import Corrupt, NotFound, StaleToken
+from stoker.client.rebuild import Span, check_header
+from stoker.errors import Corrupt, NotFound, StaleToken, StokerError
 from stoker.format import erasure
 from stoker.format.checksum import PAGE_BYTES, page_table
 from stoker.format.chunk import HEADER_BYTES, is_parity
@@ -50,6 +50,15 @@ def _ask(site: Site, access: Access, calls: dict[bytes, Call[dict[bytes, str]]])
 def _silent(site: Site) -> frozenset[bytes]:
     """Nodes that would only make each block wait."""
     return site.links.avoided() - site.in_state("gone")
+
+
+def read_quietly(site: Site, access: Access, spans: list[Span]) -> dict[bytes, StokerError]:
+    """Like a reader, but around the page cache. Where that is not enough, salvage as a reader would."""
+    site.throttle.spend(sum(len(target) for _, _, target in spans))
+    failed = read_spans(access, spans, verify=True, fresh=True)
+    again = [span for span in spans if isinstance(failed.get(span[0].block), Corrupt)]
+    rest = {block: error for block, error in failed.items() if not isinstance(error, Corrupt)}
+    return rest | read_spans(access, again, verify=True)
 
 
 def glance(site: Site, bucket: bytes, layouts: Sequence[Layout]) -> list[Verdict]:
@@ -95,9 +104,8 @@ def examine(site: Site, bucket: bytes, layout: Layout) -> Verdict:
         if verdict.sound if k == 1 else verdict.sound >= data.keys():
             failure = None
         else:
-            site.throttle.spend(layout.length)
             spans = [(layout, index * len(parts[0]), data[index]) for index in data.keys() - verdict.sound]
-            failure = read_spans(access, spans, verify=True).get(layout.block)
+            failure = read_quietly(site, access, spans).get(layout.block)
             verdict.lost = isinstance(failure, Corrupt)
         parity = {index: parts[index][: len(data[0])] for index in verdict.sound if is_parity(k, index)}
         if parity and not failure:

@@ -1,13 +1,12 @@
 """The moving primitive: under a lease, write new chunks, sync them, read them back, and only then swap."""
 
 from stoker.catalog.keeper_messages import BlockState, SwapLayout
-from stoker.client.block_reader import read_spans
 from stoker.client.block_writer import Spread
 from stoker.client.lease import Lease
 from stoker.client.process import this_process
 from stoker.errors import Corrupt, StokerError, Unavailable
 from stoker.format.layout import Layout, chunk_range
-from stoker.keeper.examine import read_back
+from stoker.keeper.examine import read_back, read_quietly
 from stoker.keeper.remedy import Remedy
 from stoker.keeper.site import Site
 
@@ -38,8 +37,7 @@ def move_block(site: Site, state: BlockState, remedy: Remedy) -> int:
     """Returns how many bytes of chunks it gained, or 0 if someone else changed the block first."""
     old, leases = state.layout, site.leases(state.bucket)
     with this_process().buffers.borrow(old.length) as data:
-        site.throttle.spend(old.length)
-        if error := read_spans(leases.access, [(old, 0, data)], verify=True).get(old.block):
+        if error := read_quietly(site, leases.access, [(old, 0, data)]).get(old.block):
             raise error
         lease = leases.current()
         new = write_verified(site, lease, old.block, data, remedy)

@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 PAGE_BLOCKS = 256
 
-_THREADS = 4
+_THREADS = 8  # with 4, a repair ran a fifth slower
 _FRESH_SECONDS = 1
 _SETTLE_SECONDS = 10
 _OPEN_BUCKETS = 256

@@ -1,6 +1,7 @@
 """The chunk files that a node keeps open, so that a read costs no open and no look at the header."""
 
 import errno
+import mmap
 import os
 import resource
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from stoker.errors import Corrupt, NotFound, Unavailable
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader
-from stoker.transport.service import OpenFile
+from stoker.transport.service import DirectFile, OpenFile
 
 # In an embedded store another process may delete a chunk, and its space is freed only once we close it too.
 _OPEN_SECONDS = 60
@@ -36,10 +37,13 @@ class OpenChunks:
             self._open[chunk] = file, header.bucket
         return file, header.bucket
 
-    def check(self, chunk: bytes) -> ChunkHeader:
-        """Forget all that is cached of a chunk, and check its header and length as they are on the disk."""
+    def check(self, chunk: bytes) -> tuple[OpenFile, ChunkHeader]:
+        """A chunk as it is on the disk, whatever is cached, with its header and length checked.
+
+        Reading it neither fills nor empties the page cache, so background work leaves training's data there.
+        """
         self.close(chunk)
-        return self._open_file(chunk, fresh=True)[1]
+        return self._open_file(chunk, fresh=True)
 
     def close_stale(self) -> None:
         if (now := time.monotonic()) > self._close_at:
@@ -54,10 +58,7 @@ class OpenChunks:
     def _open_file(self, chunk: bytes, *, fresh: bool) -> tuple[OpenFile, ChunkHeader]:
         path = self._path_of(chunk)
         try:
-            file = OpenFile(os.open(path, os.O_RDONLY))
-            if fresh:
-                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            stored = os.pread(file.fd, HEADER_BYTES, 0)
+            file, stored = _open_uncached(path) if fresh else _open_cached(path)
             header = ChunkHeader.decode(stored)
             if fresh and stored != header.encode():
                 raise Corrupt("the chunk's header is damaged")
@@ -72,6 +73,24 @@ class OpenChunks:
         if header.chunk != chunk:
             raise Corrupt("the file holds another chunk")
         return file, header
+
+
+def _open_cached(path: Path) -> tuple[OpenFile, bytes]:
+    """A file, and what should be its header."""
+    file = OpenFile(os.open(path, os.O_RDONLY))
+    return file, os.pread(file.fd, HEADER_BYTES, 0)
+
+
+def _open_uncached(path: Path) -> tuple[OpenFile, bytes]:
+    try:
+        file, aligned = DirectFile(os.open(path, os.O_RDONLY | os.O_DIRECT)), mmap.mmap(-1, HEADER_BYTES)
+        return file, aligned[: os.preadv(file.fd, [aligned], 0)]
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    cached = OpenFile(os.open(path, os.O_RDONLY))  # the file system has no direct I/O
+    os.posix_fadvise(cached.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    return cached, os.pread(cached.fd, HEADER_BYTES, 0)
 
 
 def _has_name(file: OpenFile) -> bool:

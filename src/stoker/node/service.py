@@ -1,5 +1,6 @@
 """The node service: who it is, and what a token lets a caller do with its chunks."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from stoker.format.tokens import Claims, Right, Verifier, digest_of
 from stoker.node.chunks import ChunkFiles
 from stoker.node.disk import Disk
 from stoker.node.messages import DeleteChunks, ListChunks, ReadChunks, ReadHeaders, WriteChunk
-from stoker.transport.service import FileRange
+from stoker.transport.service import FileRange, OpenFile
 
 FORMAT = 1
 
@@ -123,15 +124,10 @@ class Node:
     def _read(self, request: ReadChunks, claims: Claims) -> tuple[dict[bytes, str], list[FileRange]]:
         problems: dict[bytes, str] = {}
         ranges: list[FileRange] = []
-        unchecked = {chunk for chunk, _, _ in request.ranges} if request.fresh else None
+        open_chunk = functools.cache(self._open_fresh) if request.fresh else self.files.open
         for chunk, offset, length in request.ranges:
             try:
-                if unchecked and chunk in unchecked:
-                    unchecked.remove(chunk)
-                    self.files.check(chunk)
-                if chunk in problems:
-                    raise Corrupt(problems[chunk])
-                file, bucket = self.files.open(chunk)
+                file, bucket = open_chunk(chunk)
             except (NotFound, Corrupt) as error:
                 problems[chunk] = str(error)
                 ranges.append((None, 0, length))
@@ -141,11 +137,15 @@ class Node:
             ranges.append((file, offset, length))
         return problems, ranges
 
+    def _open_fresh(self, chunk: bytes) -> tuple[OpenFile, bytes]:
+        file, header = self.files.check(chunk)
+        return file, header.bucket
+
     def _headers(self, chunks: list[bytes]) -> list[ChunkHeader]:
         headers = []
         for chunk in chunks:
             with suppress(NotFound, Corrupt):
-                headers.append(self.files.check(chunk))
+                headers.append(self.files.check(chunk)[1])
         return headers
 
     def _write(self, claims: Claims, payload: memoryview) -> None:

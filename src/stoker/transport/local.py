@@ -1,12 +1,18 @@
 """Calls to services in this process, for an embedded store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stoker.errors import StokerError, Unavailable
 from stoker.transport.buffers import BufferPool
-from stoker.transport.service import NO_PAYLOAD, Call, Service, decode_request, read_range
+from stoker.transport.service import DIRECT_BYTES, NO_PAYLOAD, Call, DirectFile, Service, decode_request, read_range
 from stoker.transport.wire import HEADER_BYTES, Failure, encode_message
+
+
+def _gather(parts: Iterable[bytes | memoryview], target: memoryview) -> None:
+    at = 0
+    for part in parts:
+        target[at : (at := at + len(part))] = part
 
 
 class LocalTransport:
@@ -33,14 +39,16 @@ class LocalTransport:
         call.sent = True
         if size:
             with self._buffers.borrow(size) as payload:
-                at = 0
-                for part in call.send:
-                    payload[at : (at := at + len(part))] = part
+                _gather(call.send, payload)
                 call.reply, ranges = service.handle(request, claims, payload)
         else:
             call.reply, ranges = service.handle(request, claims, NO_PAYLOAD)
         for (file, offset, _), target in zip(ranges, call.receive, strict=True):
-            read_range(file, offset, target)
+            if isinstance(file, DirectFile):
+                with self._buffers.borrow(DIRECT_BYTES) as buffer:
+                    _gather(file.pieces(offset, len(target), buffer), target)
+            else:
+                read_range(file, offset, target)
 
     def close(self) -> None:
         self._services = {}

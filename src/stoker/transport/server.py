@@ -19,7 +19,16 @@ from stoker.errors import AccessDenied, InvalidInput, StokerError
 from stoker.format.checksum import crc32c
 from stoker.format.tokens import Claims
 from stoker.transport.buffers import BufferPool
-from stoker.transport.service import NO_PAYLOAD, FileRange, OpenFile, Service, decode_request, read_range
+from stoker.transport.service import (
+    DIRECT_BYTES,
+    NO_PAYLOAD,
+    DirectFile,
+    FileRange,
+    OpenFile,
+    Service,
+    decode_request,
+    read_range,
+)
 from stoker.transport.wire import HEADER_BYTES, Failure, Header, damaged, decode_header, encode_message, join_address
 
 _log = logging.getLogger(__name__)
@@ -96,6 +105,16 @@ def _send_ranges(connection: socket.socket, message: bytes, ranges: Sequence[Fil
         connection.sendall(buffer[:used])
 
 
+def _send_direct(connection: socket.socket, message: bytes, ranges: Sequence[FileRange], buffer: memoryview) -> None:
+    connection.sendall(message)
+    for file, offset, length in ranges:
+        if isinstance(file, DirectFile):
+            for piece in file.pieces(offset, length, buffer):
+                connection.sendall(piece)
+        else:
+            _send_ranges(connection, b"", [(file, offset, length)], buffer)
+
+
 class Server:
     def __init__(self, service: Service, host: str, port: int) -> None:
         self._service = service
@@ -150,6 +169,9 @@ class Server:
             message, payload_bytes = encode_message(Failure.of(error)), 0
         if not payload_bytes:
             connection.sendall(message)
+        elif any(type(file) is DirectFile for file, _, _ in ranges):
+            with self._buffers.borrow(DIRECT_BYTES) as buffer:
+                _send_direct(connection, message, ranges, buffer)
         elif payload_bytes < _SENDFILE_BYTES:  # too little to be worth a borrowed buffer
             _send_ranges(connection, message, ranges, memoryview(bytearray(len(message) + payload_bytes)))
         else:

@@ -1,7 +1,7 @@
 """What a service is, and what a call to one is, however it travels."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args
 
@@ -13,6 +13,9 @@ from stoker.format.tokens import Claims
 R = TypeVar("R")
 
 NO_PAYLOAD = memoryview(b"")
+DIRECT_BYTES = 2 * 2**20  # a good size for the buffer of a DirectFile
+
+_SECTOR_BYTES = 4096
 # What decoding a body can raise. InvalidInput comes from a struct that checks itself.
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidInput)
 
@@ -37,6 +40,21 @@ class OpenFile:
 
     def __del__(self) -> None:
         os.close(self.fd)
+
+
+class DirectFile(OpenFile):
+    """One that is read around the page cache, and so only in whole sectors and into aligned memory."""
+
+    __slots__ = ()
+
+    def pieces(self, offset: int, length: int, buffer: memoryview) -> Iterator[memoryview]:
+        """A range, a piece at a time. Each lies in `buffer`, which must be page-aligned, until the next is wanted."""
+        while length:
+            skip = offset % _SECTOR_BYTES
+            count = min(length, len(buffer) - skip)
+            read_range(self, offset - skip, buffer[: -(-(skip + count) // _SECTOR_BYTES) * _SECTOR_BYTES])
+            yield buffer[skip : skip + count]
+            offset, length = offset + count, length - count
 
 
 # Part of a reply's payload, as (file, offset, length). What cannot be read, or has no file, is sent as
