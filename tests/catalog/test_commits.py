@@ -111,7 +111,7 @@ def test_a_commit_names_only_what_was_written_for_it(rig, local):
         rig.commit(m.Put("k", 0, [Source(6, secret, 0)]))
     with pytest.raises(InvalidInput):
         rig.commit(m.Put("k", 0, [BlockExtent(5, extent.block, 0)]), layouts=layouts)
-    with pytest.raises(Conflict, match="committed before"):
+    with pytest.raises(Conflict, match="committed or given up before"):
         rig.commit(m.Put("k", 0, [extent]), layouts=layouts)
     with pytest.raises(NotFound):
         rig.commit(m.Put("k", 0, []), into=other._access().token.grant.bucket)

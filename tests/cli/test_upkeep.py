@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,8 @@ def test_snapshots(bucket):
     run("snapshot", "restore", "stoker://b@v1/img", "--to", "stoker://b/fork")
     assert objects(bucket, "fork") == {"fork/a": b"1", "fork/b": b"22"}
 
+    assert "name a folder" in failure("snapshot", "create", "stoker://b@v3/img/a")
+    assert "nothing at" in failure("snapshot", "restore", "stoker://b@v1/fork") and objects(bucket, "fork")
     assert "part of a snapshot" in failure("snapshot", "rm", "stoker://b@v1/img")
     assert "names no snapshot" in failure("snapshot", "rm", "stoker://b")
     run("snapshot", "rm", "stoker://b@v1", "--dry-run")
@@ -46,10 +49,13 @@ def test_snapshots(bucket):
     assert [info.name for info in bucket.snapshots()] == ["v1"]
 
 
-def test_history(bucket):
+def test_history(kept, bucket):
     policy = data("bucket", "set", "b", "--history=30d", "--expire=a=b/=7d")["policy"]
     assert policy == {"compression": "none", "history_seconds": 30 * 86400, "expire_seconds": {"a=b/": 7 * 86400}}
     assert b"'a=b/' after 7d" in run("bucket", "show", "b") and "unit" in failure("bucket", "set", "b", "--history=30")
+    kept.sql("UPDATE versions SET modified = 0")
+    assert data("bucket", "set", "b", "--expire=img/=1d", "--dry-run")["expired"] == 2
+    assert data("bucket", "show", "b")["policy"] == policy
     bucket.put("img/a", b"second")
     run("rm", "-r", "stoker://b/img")
     versions = data("ls", "--versions", "stoker://b/img/a")
@@ -80,10 +86,18 @@ def test_fsck_repair_and_gc(kept, bucket):
 def test_doctor(kept, bucket, monkeypatch):
     levels = {check["name"]: check["level"] for check in data("doctor")}
     assert (levels["write and read"], levels["backup"]) == ("ok", "warning") and len(kept.store.buckets()) == 1
+    Path(data("catalog", "backup")["path"]).write_bytes(b"STKB\1 cut short")
+    assert "is damaged" in failure("doctor")
     kept.unplug(0)
     assert "is down" in failure("doctor")
     monkeypatch.setenv("STOKER_STORE", "tcp://127.0.0.1:1")
     assert "STOKER_ACCESS_KEY" in failure("doctor")
+
+
+@pytest.mark.parametrize("command", ["fsck", "repair", "gc", "doctor", "catalog backup"])
+def test_a_mistyped_store_passes_no_check(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("STOKER_STORE", str(tmp_path / "typo"))
+    assert "there is no store" in failure(*command.split()) and not (tmp_path / "typo").exists()
 
 
 def test_a_served_store_is_backed_up_restored_and_emptied(tmp_path, monkeypatch):

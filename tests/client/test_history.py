@@ -82,7 +82,7 @@ def test_a_clone_moves_no_bytes_and_deletes_nothing(store, changed):
 
 
 def test_a_restore_past_the_transaction_limit_takes_several_commits(changed, monkeypatch):
-    monkeypatch.setattr(history, "MAX_TRANSACTION_OBJECTS", 2)
+    monkeypatch.setattr(history, "COMMIT_OBJECTS", 2)
     sequence = changed.snapshot("before").sequence
     assert changed.restore("v1") == 5 and objects(changed) == THEN
     assert changed.snapshot("after").sequence == sequence + 3

@@ -179,6 +179,30 @@ def test_only_the_nodes_are_left(kept, saved):
     assert objects(kept.bucket) == DATA
 
 
+def test_the_default_is_the_latest_wherever_it_is_and_a_restore_can_be_undone(kept, tmp_path):
+    first = take_backup(StoreDirectory(kept.path))
+    kept.bucket.put("a", b"")
+    take_backup(StoreDirectory(kept.path), tmp_path)
+    kept.bucket.put("b", b"in no backup")
+    restored, _ = restore(kept, None)
+    assert list(objects(kept.bucket)) == ["a"]
+    restore(kept, first)
+    assert restore(kept, None)[0].file == first.path
+    kept.store.close()
+    restore_backup(kept.path, Path(restored.replaced, "catalog.db"))
+    assert objects(kept.bucket) == {"a": b"", "b": b"in no backup"}
+
+
+def test_only_the_master_key_is_lost(kept):
+    kept.bucket.put_many(DATA)
+    kept.store.close()
+    (kept.path / "master.key").unlink()
+    with pytest.raises(Corrupt, match=r"restore --new-keys .*catalog\.db"):
+        kept.store.status()
+    restore_backup(kept.path, kept.path / "catalog.db", new_keys=True)
+    assert objects(kept.bucket) == DATA
+
+
 @pytest.mark.parametrize("step", range(3))
 def test_a_restore_that_is_killed_can_be_run_again(kept, saved, monkeypatch, step):
     calls, rename = iter(range(9)), Disk.rename

@@ -1,6 +1,7 @@
 """What collection and compaction take, and above all what they leave."""
 
 import itertools
+import os
 import pickle
 import threading
 
@@ -10,9 +11,10 @@ from stoker import Conflict, NoSpace, NotFound, OutcomeUnknown, Unavailable
 from stoker.catalog import keeper_messages as keeping
 from stoker.catalog.commits import RECEIPT_SECONDS
 from stoker.catalog.leases import LEASE_SECONDS
-from stoker.catalog.messages import CommitGroup, GetPlans
+from stoker.catalog.messages import Commit, CommitGroup, GetPlans, Put
 from stoker.client import packer
 from stoker.client.process import this_process
+from stoker.format.ids import new_stem
 from stoker.keeper import gc
 from stoker.keeper.site import Site
 from stoker.node.messages import DeleteChunks, ListChunks, ReadChunks, WriteChunk
@@ -130,6 +132,56 @@ def test_held_versions_do_not_starve_small_steps(kept):
     assert (steps, collector.freed.versions) == (5, 1) and not collector.condemn(0, 0, 1)
     kept.bucket.delete_snapshot("s")
     assert kept.gc().versions == len(SMALL)
+
+
+def test_a_pin_inside_a_snapshot_does_not_send_the_collector_back(kept):
+    kept.bucket.put_many(SMALL)
+    kept.bucket.snapshot("s")
+    kept.bucket.put_many(SMALL)
+    with kept.bucket.at("s").pin():
+        kept.gc()
+    assert not kept.site.collector().condemn(0, 0, 1)
+    with kept.bucket.at("s").pin("small/00") as view:
+        kept.bucket.delete_snapshot("s")
+        assert kept.gc().versions == len(SMALL) - 10 and len(objects(view)) == 10
+    assert kept.gc().versions == 10
+
+
+def test_a_delete_while_the_clock_was_ahead_holds_up_no_other(kept):
+    kept.bucket.put_many({"ahead": b"", "k": LARGE})
+    kept.ahead = 365 * 86400
+    kept.bucket.delete("ahead")
+    kept.ahead = 0
+    kept.bucket.delete("k")
+    kept.ahead = 61
+    assert kept.gc(60).versions == 1 and not kept.files()
+    kept.ahead = 366 * 86400
+    assert kept.gc(60).versions == 1
+
+
+def test_a_forked_child_cannot_give_up_its_parents_blocks(kept):
+    def pairs():
+        yield from ((str(number), noise(16 * MiB)) for number in range(10))
+        if (child := os.fork()) == 0:
+            raise Killed
+        os.waitpid(child, 0)
+        kept.gc()
+
+    try:
+        kept.bucket.put_many(pairs())
+    except Killed:
+        os._exit(0)
+    assert kept.fsck().sound and kept.bucket.get("0") == noise(16 * MiB)
+
+
+def test_a_commit_that_names_a_block_which_was_given_up_fails(kept):
+    file = half_written(kept)
+    stream = file._draft.packer
+    file.abort()
+    assert kept.gc().bytes
+    commit = Commit(new_stem(), [Put("k", 0, stream.pieces(0, 100))])
+    (receipt,) = kept.bucket._access().call(CommitGroup(stream._layouts, [commit]))
+    assert "given up" in receipt.failure.message
 
 
 def test_an_object_that_is_being_written_is_left_alone(kept):
@@ -348,10 +400,12 @@ def test_a_copy_in_a_transaction_outlives_its_source(kept):
     kept.bucket.put("a", LARGE)
     with kept.bucket.transaction() as transaction:
         transaction.copy("a", "b")
+        kept.bucket.put("a", b"newer")
+        transaction.copy("a", "c")
         kept.bucket.delete("a")
         kept.gc()
     kept.gc()
-    assert objects(kept.bucket) == {"b": LARGE} and not kept.sql("SELECT * FROM holds")
+    assert objects(kept.bucket) == {"b": LARGE, "c": b"newer"} and not kept.sql("SELECT * FROM holds")
 
 
 def test_an_object_copied_onto_itself(kept):

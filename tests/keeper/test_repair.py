@@ -13,6 +13,7 @@ from stoker.catalog import keeper_messages as keeping
 from stoker.format.checksum import page_table
 from stoker.format.chunk import HEADER_BYTES
 from stoker.keeper.repair import repair
+from stoker.keeper.scrub import scrub
 from stoker.keeper.site import Site
 from stoker.node.messages import DeleteChunks, ReadChunks, WriteChunk
 from tests.support.kept import Kept, Killed, fail, objects, once
@@ -282,6 +283,38 @@ def test_a_chunk_that_was_replaced_while_its_node_was_away_can_save_the_block(tm
     kept.gc()
     assert kept.blocks() == (1, 0, 1) and kept.repair().adopted == 1
     assert kept.bucket.get("k") == b"data" and kept.blocks() == (1, 0, 0)
+
+
+def test_strays_that_are_too_few_never_replace_a_block_that_can_be_read(kept):
+    kept.unplug(0)
+    kept.bucket.put_many(DATA)
+    narrow = {file: file.read_bytes() for file in kept.files()[:2]}
+    kept.plug_in(0)
+    assert kept.repair().reencoded == 1
+    kept.ahead = 3601
+    kept.gc()
+    kept.reopen()
+    for number, (file, _) in enumerate(chunks(kept.path)[:4]):
+        flip(file, number * 64 * KiB)
+    for file, content in narrow.items():
+        file.write_bytes(content)
+    done = kept.repair()
+    assert (done.damaged, done.adopted, done.failed, kept.fsck().unknown_chunks) == (4, 0, 0, 2)
+    assert objects(kept.bucket) == DATA
+
+
+def test_a_node_that_cannot_list_its_chunks_stops_neither_repair_nor_fsck(kept, block):
+    kept.wipe(0)
+    next(path for shard in ("00", "01") if not (path := kept.node_path(3) / "chunks" / shard).exists()).touch()
+    assert kept.repair().repaired == 1 and "cannot list" in str(kept.fsck().unreachable)
+
+
+def test_the_scrub_moves_past_blocks_that_it_cannot_reach(kept):
+    kept.bucket.put("k", b"three copies")
+    kept.unplug(*(int(file.parts[-4]) for file in kept.files()))
+    kept.ahead = 100
+    assert scrub(kept.site, kept.site.call(keeping.ListUnscrubbed(50, 16))) == 0
+    assert not kept.site.call(keeping.ListUnscrubbed(50, 16))
 
 
 def test_a_failing_disk_says_so_and_still_serves_reads(kept, block):

@@ -63,6 +63,26 @@ def test_the_scrub_finds_what_no_reader_meets_and_a_node_that_stays_down_is_repl
         assert bucket.get("k") == DATA
 
 
+def test_disks_that_were_replaced_can_be_put_back_while_it_is_served(tmp_path):
+    with Cluster(tmp_path / "store", nodes=3) as cluster:
+        store, nodes = cluster.connect(), [cluster.path / "nodes" / name for name in "01"]
+        store.create_bucket("b").put("k", DATA)
+        for node in nodes:
+            cluster.freeze(f"node {node.name}")
+        for node in nodes:
+            node.rename(tmp_path / f"disk-{node.name}")
+            cluster.kill(f"node {node.name}")
+        eventually(lambda: [node.state for node in store.status().nodes].count("gone") == 2)
+        assert store.status().blocks.lost == 1
+        for node in nodes:
+            cluster.freeze(f"node {node.name}")
+            node.rename(tmp_path / f"empty-{node.name}")
+            (tmp_path / f"disk-{node.name}").rename(node)
+            cluster.thaw(f"node {node.name}")
+        eventually(lambda: not (store.status().blocks.lost or store.status().blocks.degraded))
+        assert cluster.connect().bucket("b").get("k") == DATA
+
+
 def test_a_job_that_keeps_failing_is_a_finding(tmp_path):
     (tmp_path / "file").touch()
     options = ["--backup-every=1s", f"--backup-dir={tmp_path / 'file' / 'backups'}"]

@@ -8,6 +8,10 @@ from stoker.catalog.context import Context
 from stoker.catalog.keeper_messages import BackupInfo, ConfirmRestore, DeleteBackup, ListBackups
 from stoker.errors import Conflict
 
+# Of a row of `blocks`. It is in a backup if it was born before that ended, and not orphaned before it began.
+IN_A_BACKUP = """EXISTS (SELECT 1 FROM backups
+    WHERE (last_era IS NULL OR born <= last_era) AND (orphaned IS NULL OR orphaned >= first_era))"""
+
 
 def begin_backup(context: Context, id: bytes, path: str, scheduled: bool) -> None:
     context.run("UPDATE store SET era = era + 1")
@@ -26,7 +30,10 @@ def list_backups(context: Context, request: ListBackups) -> list[BackupInfo]:
 
 
 def delete_backup(context: Context, request: DeleteBackup) -> None:
-    context.run("DELETE FROM backups WHERE id = ?", request.id)
+    if context.run("DELETE FROM backups WHERE id = ?", request.id):
+        context.run(
+            f"UPDATE blocks SET review = TRUE WHERE orphaned IS NOT NULL AND NOT condemned AND NOT {IN_A_BACKUP}"
+        )
 
 
 def confirm_restore(context: Context, request: ConfirmRestore) -> bool:

@@ -53,7 +53,7 @@ def check_new_blocks(context: Context, layouts: list[Layout]) -> None:
         (node for layout in layouts for node in layout.nodes),
     )
     if context.rows_in("SELECT 1 FROM blocks WHERE id IN ({})", [layout.block for layout in layouts]):
-        raise Conflict("a block has been committed before; name a range of its version instead")
+        raise Conflict("a block has been committed or given up before; write its bytes again")
 
 
 def add_blocks(context: Context, layouts: list[Layout], used: Mapping[bytes, int]) -> None:

@@ -66,7 +66,8 @@ def configure_bucket(context: Context, request: ConfigureBucket) -> Policy:
     if not (row := context.row("SELECT policy FROM buckets WHERE name = ?", request.name)):
         raise _no_such_bucket(request.name)
     policy = _changed(policy_of(row[0]), request.change)
-    context.run("UPDATE buckets SET policy = ? WHERE name = ?", msgspec.msgpack.encode(policy), request.name)
+    if not request.dry_run:
+        context.run("UPDATE buckets SET policy = ? WHERE name = ?", msgspec.msgpack.encode(policy), request.name)
     return policy
 
 

@@ -1,13 +1,16 @@
 """Warrants for deleting condemned chunks, and the chunks on nodes that no block has."""
 
+from contextlib import closing
+
 from stoker.catalog.blocks import add_chunks, check_written
 from stoker.catalog.context import Context
-from stoker.catalog.health import LOST, ranked_blocks
+from stoker.catalog.health import get_blocks
 from stoker.catalog.keeper_messages import (
     AdvanceLeases,
     CondemnStrays,
     FindStrays,
     ForgetChunks,
+    GetBlocks,
     GetWarrants,
     ListEndedLeases,
     Strays,
@@ -15,7 +18,7 @@ from stoker.catalog.keeper_messages import (
 )
 from stoker.catalog.keys import TOKEN_SECONDS
 from stoker.catalog.messages import GiveUp
-from stoker.catalog.nodes import all_nodes
+from stoker.catalog.nodes import RETURN_SECONDS, all_nodes
 from stoker.errors import Conflict
 from stoker.format.ids import STEM_BYTES, derive
 from stoker.format.tokens import Claims, Right, digest_of
@@ -24,18 +27,30 @@ from stoker.format.tokens import Claims, Right, digest_of
 def get_warrants(context: Context, request: GetWarrants) -> list[Warrant]:
     if context.restored():
         return []
-    nodes = {bytes.fromhex(info.id): info.state for info in all_nodes(context)}
-    absent = [node for node, state in nodes.items() if state != "up"]
-    # A chunk that was replaced while its node was away may be just what a lost block needs.
-    sql = f"""SELECT id, bytes FROM chunks WHERE node = ? AND condemned
-        AND block NOT IN (SELECT id FROM ({ranked_blocks(absent)}) AS ranked WHERE rank = {LOST}) LIMIT ?"""
+    up = {bytes.fromhex(info.id) for info in all_nodes(context) if info.state == "up"}
     warrants = []
-    for node in nodes.keys() - absent - set(request.skip):
-        if sizes := dict(context.rows(sql, node, *absent, request.limit)):
+    for node in up - set(request.skip):
+        if sizes := _deletable(context, node, up, request.limit):
             digest = digest_of(node, list(sizes))
             claims = Claims(context.vault.store, Right.DELETE, context.now + TOKEN_SECONDS, digest=digest)
             warrants.append(Warrant(context.vault.signer.sign(claims), node, list(sizes), sum(sizes.values())))
     return warrants
+
+
+def _deletable(context: Context, node: bytes, up: set[bytes], limit: int) -> dict[bytes, int]:
+    """A chunk that was replaced while its node was away may be just what a lost block needs, so that stays."""
+    sizes: dict[bytes, int] = {}
+    with closing(
+        context.db.execute("SELECT id, bytes, block FROM chunks WHERE node = ? AND condemned", (node,))
+    ) as rows:
+        while len(sizes) < limit and (some := rows.fetchmany(limit - len(sizes))):
+            lost = {
+                state.layout.block
+                for state in get_blocks(context, GetBlocks([block for _, _, block in some]))
+                if sum(n in up and i not in state.damaged for i, n in enumerate(state.layout.nodes)) < state.layout.k
+            }
+            sizes |= {chunk: size for chunk, size, block in some if block not in lost}
+    return sizes
 
 
 def forget_chunks(context: Context, request: ForgetChunks) -> None:
@@ -47,6 +62,9 @@ def list_ended_leases(context: Context, request: ListEndedLeases) -> dict[bytes,
 
 
 def advance_leases(context: Context, request: AdvanceLeases) -> None:
+    expected = context.rows("SELECT id FROM nodes WHERE NOT gone AND seen > ?", context.now - RETURN_SECONDS)
+    if not {node for (node,) in expected} <= set(request.nodes):
+        return
     for lease in request.leases:
         if not request.done:
             context.run("UPDATE leases SET swept = ? WHERE id = ? AND ended", request.shards, lease)
@@ -79,5 +97,11 @@ def condemn_strays(context: Context, request: CondemnStrays) -> None:
 
 
 def give_up(context: Context, request: GiveUp) -> None:
-    check_written(context, (chunk for _, chunk, _ in request.chunks), (node for node, _, _ in request.chunks))
+    ids = [*request.blocks, *(chunk for _, chunk, _ in request.chunks)]
+    check_written(context, ids, (node for node, _, _ in request.chunks))
+    context.db.executemany(
+        """INSERT INTO blocks (id, bucket, m, layout, condemned, orphaned, review)
+        VALUES (?, ?, 0, ?, TRUE, 0, FALSE) ON CONFLICT DO NOTHING""",
+        [(block, context.claims.bucket, b"") for block in request.blocks],
+    )
     add_chunks(context, [(node, chunk, b"", size) for node, chunk, size in request.chunks], condemned=True)

@@ -6,18 +6,22 @@
   that slept through its expiry gets the time between the two to wake up in.
 """
 
+from contextlib import closing
+
+from stoker.catalog.backups import IN_A_BACKUP, delete_backup
 from stoker.catalog.blocks import SMALL_BLOCK_BYTES, condemn_chunks, decode_layout, places, used_ranges
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
-from stoker.catalog.garbage import IN_A_BACKUP, Retention, grace_for
+from stoker.catalog.garbage import Retention, grace_for
 from stoker.catalog.holds import delete_holds
-from stoker.catalog.keeper_messages import Collect, Collected
+from stoker.catalog.keeper_messages import Collect, Collected, DeleteBackup
+from stoker.catalog.nodes import RETURN_SECONDS
 from stoker.catalog.schema import LIVE
 from stoker.catalog.uploads import end_upload
 from stoker.format.ids import STEM_BYTES
+from stoker.format.layout import Layout
 
 _UNFINISHED_BACKUP_SECONDS = 86400
-_GONE_SECONDS = 86400  # within which a replaced disk that is put back still has its condemned chunks deleted
 _EXTENTS_PER_VERSION = 8  # how many may be reviewed for the time that dropping one version takes
 
 
@@ -33,7 +37,6 @@ def collect(context: Context, request: Collect) -> Collected:
             step.sweep_bucket(bucket, policy_of(policy).history_seconds, tuple(cursor))
     step.sweep_uploads()
     step.review_blocks()
-    step.condemn_orphans()
     return Collected(step.versions, step.more)
 
 
@@ -48,8 +51,11 @@ def _end_lapsed(context: Context, notice_seconds: float) -> None:
             buckets.name IS NULL OR (lease IS NOT NULL AND lease NOT IN (SELECT id FROM leases WHERE NOT ended)))"""
     ):
         end_upload(context, upload, sequence + 1)
-    context.run("DELETE FROM backups WHERE last_era IS NULL AND created < ?", now - _UNFINISHED_BACKUP_SECONDS)
-    for (node,) in context.rows("SELECT id FROM nodes WHERE gone AND seen < ?", now - _GONE_SECONDS):
+    for (backup,) in context.rows(
+        "SELECT id FROM backups WHERE last_era IS NULL AND created < ?", now - _UNFINISHED_BACKUP_SECONDS
+    ):
+        delete_backup(context, DeleteBackup(backup))
+    for (node,) in context.rows("SELECT id FROM nodes WHERE gone AND seen < ?", now - RETURN_SECONDS):
         context.run("DELETE FROM chunks WHERE node = ? AND condemned", node)
         context.run("DELETE FROM nodes WHERE id = ? AND NOT EXISTS (SELECT 1 FROM chunks WHERE node = ?)", node, node)
 
@@ -65,26 +71,37 @@ class _Step:
     def sweep_bucket(self, bucket: bytes, history_seconds: float, cursor: tuple[int, bytes]) -> None:
         """Go through dead versions in the order that they died. Those behind the cursor are all held.
 
-        So a snapshot's versions are looked at once, and again only when a hold is deleted and moves it back.
+        So a snapshot's versions are looked at once, and again only when its deletion moves the cursor back.
         """
         context = self._context
-        rows = context.rows(
-            f"""SELECT id, key, born, died, ended FROM versions
-            WHERE space = ? AND died < {LIVE} AND (died, key) > (?, ?) ORDER BY died, key LIMIT ?""",
-            *(bucket, *cursor, self._room + 1),
-        )
-        if not rows:
-            return
         retention = Retention(context, bucket, self._grace_seconds, history_seconds)
-        doomed, reached = [], cursor
-        for version, key, born, died, ended in rows:
-            if retention.waiting(ended) or not self._take_room():
-                break
-            if not retention.held(key, born, died):
-                doomed.append(version)
-            reached = died, key
+        doomed, reached, advancing = [], cursor, True
+        keeps_from: dict[bytes, int] = {}
+        sql = f"""SELECT id, key, born, died, ended FROM versions
+            WHERE space = ? AND died < {LIVE} AND (died, key) > (?, ?) ORDER BY died, key"""
+        with closing(context.db.execute(sql, (bucket, *cursor))) as rows:
+            for version, key, born, died, ended in rows:
+                if retention.waiting(ended):
+                    if ended <= context.now:
+                        break
+                    advancing = False  # it died while the clock was ahead, and must not hold up those after it
+                    continue
+                holder = retention.holder(key, born, died)
+                if holder and not advancing:
+                    continue
+                if not self._take_room():
+                    break
+                if holder:
+                    keeps_from.setdefault(holder[1], died)
+                else:
+                    doomed.append(version)
+                reached = (died, key) if advancing else reached
         if reached != cursor:
             context.run("UPDATE buckets SET swept = ?, swept_key = ? WHERE id = ?", *reached, bucket)
+        for hold, died in keeps_from.items():
+            context.run(
+                "UPDATE holds SET keeps_from = ? WHERE id = ? AND coalesce(keeps_from, ?) >= ?", died, hold, died, died
+            )
         self._drop(doomed)
 
     def empty_bucket(self, bucket: bytes) -> None:
@@ -130,26 +147,26 @@ class _Step:
             room -= max(extents, _EXTENTS_PER_VERSION)
             length = decode_layout(layout).length
             if not ranges:
-                sql = "UPDATE blocks SET review = FALSE, loose = NULL, orphaned = (SELECT era FROM store) WHERE id = ?"
-                context.run(sql, block)
+                self._orphan(block, decode_layout(layout))
             elif length < SMALL_BLOCK_BYTES or 2 * sum(size for _, size in ranges) <= length:
                 sql = "UPDATE blocks SET review = FALSE, loose = coalesce(loose, ?) WHERE id = ?"
                 context.run(sql, context.now, block)
             else:
                 context.run("UPDATE blocks SET review = FALSE WHERE id = ?", block)
 
-    def condemn_orphans(self) -> None:
+    def _orphan(self, block: bytes, layout: Layout) -> None:
+        """Condemn a block that has no reference, unless a backup holds it; deleting that has it reviewed again."""
         context = self._context
-        rows = context.rows(
-            f"""SELECT id, layout FROM blocks WHERE orphaned IS NOT NULL AND NOT condemned AND NOT {IN_A_BACKUP}
-            AND NOT EXISTS (SELECT 1 FROM extents WHERE block = blocks.id) LIMIT ?""",
-            self._limit,
+        context.run(
+            """UPDATE blocks SET review = FALSE, loose = NULL, orphaned = coalesce(orphaned, (SELECT era FROM store))
+            WHERE id = ?""",
+            block,
         )
-        for block, layout in rows:
-            condemn_chunks(context, places(decode_layout(layout)))
-            # While its lease lasts, a stray repeat of its commit could bring it back, so the row stays to refuse that.
-            if context.row("SELECT 1 FROM leases WHERE id = ?", block[:STEM_BYTES]):
-                context.run("UPDATE blocks SET condemned = TRUE WHERE id = ?", block)
-            else:
-                context.run("DELETE FROM blocks WHERE id = ?", block)
-        self.more |= len(rows) == self._limit
+        if context.row(f"SELECT 1 FROM blocks WHERE id = ? AND {IN_A_BACKUP}", block):
+            return
+        condemn_chunks(context, places(layout))
+        # While its lease lasts, a stray repeat of its commit could bring it back, so the row stays to refuse that.
+        if context.row("SELECT 1 FROM leases WHERE id = ?", block[:STEM_BYTES]):
+            context.run("UPDATE blocks SET condemned = TRUE WHERE id = ?", block)
+        else:
+            context.run("DELETE FROM blocks WHERE id = ?", block)

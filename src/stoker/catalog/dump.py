@@ -67,6 +67,10 @@ class DumpReader:
             raise InvalidInput(f"{file.name} has format {start[-1]}, but this release reads {VERSION}; upgrade Stoker")
         self.head = self._read(msgspec.msgpack.Decoder(Head))
 
+    def check(self) -> None:
+        for _ in self._batches():
+            pass
+
     def load(self, db: Connection) -> None:
         """Insert the rows into empty tables of the dump's own schema."""
         tables = _tables(db)

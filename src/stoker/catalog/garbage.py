@@ -2,8 +2,10 @@
 
 import bisect
 from collections import Counter
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
+from stoker.catalog.backups import IN_A_BACKUP
 from stoker.catalog.blocks import chunk_rows, decode_layout
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
@@ -11,31 +13,33 @@ from stoker.catalog.keeper_messages import Garbage, GetGarbage
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.schema import LIVE
 
-# Of a row of `blocks`. An orphan was in a backup if it was born before that ended and orphaned after it began.
-IN_A_BACKUP = """EXISTS (SELECT 1 FROM backups
-    WHERE (last_era IS NULL OR born <= last_era) AND (orphaned IS NULL OR orphaned >= first_era))"""
-
 
 class Retention:
     """Why the dead versions of one bucket or upload are kept."""
 
     def __init__(self, context: Context, space: bytes, grace_seconds: float, history_seconds: float) -> None:
-        self._now = context.now
+        self._context = context
+        self._space = space
         self._waits = grace_seconds, history_seconds
-        self._holds = context.rows("SELECT sequence, prefix, name FROM holds WHERE bucket = ? ORDER BY sequence", space)
-        self._sequences = [sequence for sequence, _, _ in self._holds]
 
     def waiting(self, ended: float) -> Literal["in_history", "in_grace", None]:
         grace, history = self._waits
-        age = max(0, self._now - ended)
+        age = max(0, self._context.now - ended)
         return "in_history" if age < history else "in_grace" if age < grace else None
 
-    def held(self, key: bytes, born: int, died: int) -> Literal["in_snapshots", "pinned", None]:
-        for at in range(bisect.bisect_left(self._sequences, born), bisect.bisect_left(self._sequences, died)):
-            _, prefix, name = self._holds[at]
-            if key.startswith(prefix):
-                return "in_snapshots" if name else "pinned"
+    def holder(self, key: bytes, born: int, died: int) -> tuple[Literal["in_snapshots", "pinned"], bytes] | None:
+        """A hold that covers the version: a snapshot if any does, since that is likely to last."""
+        for kind, holds in self._holds:
+            for at in range(bisect.bisect_left(holds, (born,)), bisect.bisect_left(holds, (died,))):
+                if key.startswith(holds[at][1]):
+                    return kind, holds[at][2]
         return None
+
+    @cached_property
+    def _holds(self) -> list[tuple[Literal["in_snapshots", "pinned"], list[Any]]]:
+        sql = "SELECT sequence, prefix, id FROM holds WHERE bucket = ? AND (name IS NULL) = ? ORDER BY sequence"
+        rows = self._context.rows
+        return [("in_snapshots", rows(sql, self._space, False)), ("pinned", rows(sql, self._space, True))]
 
 
 def grace_for(context: Context, wanted_seconds: float) -> float:
@@ -56,7 +60,8 @@ def get_garbage(context: Context, request: GetGarbage) -> Garbage:
         for version, key, born, died, ended in context.db.execute(
             f"SELECT id, key, born, died, ended FROM versions WHERE space = ?{dead}", (space,)
         ):
-            reason = None if deleted else retention.held(key, born, died) or retention.waiting(ended)
+            holder = retention.holder(key, born, died)
+            reason = None if deleted else holder[0] if holder else retention.waiting(ended)
             versions[reason or "versions"] += 1
             if not reason:
                 dropped.update(

@@ -64,8 +64,7 @@ def list_endangered(context: Context, request: ListEndangered) -> Endangered:
         WHERE (rank, id) > (?, ?) ORDER BY rank, id LIMIT ?""",
         *(*request.absent, *request.cursor, request.limit),
     )
-    states = {state.layout.block: state for state in get_blocks(context, GetBlocks([block for _, block in ranked]))}
-    return Endangered([states[block] for _, block in ranked], ranked[-1] if ranked else request.cursor)
+    return Endangered([block for _, block in ranked], ranked[-1] if ranked else request.cursor)
 
 
 def record_scrub(context: Context, request: RecordScrub) -> None:

@@ -37,16 +37,14 @@ def _insert(context: Context, id: bytes, name: str | None, prefix: bytes, sequen
     if not context.row("SELECT 1 FROM holds WHERE id = ?", id):
         expires = None if name else context.now + PIN_SECONDS
         row = id, claims.bucket, name, prefix, sequence, claims.access_key, context.now, expires
-        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)", *row)
+        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *row)
 
 
 def delete_holds(context: Context, condition: str, *parameters: object) -> None:
-    """Also has the collector look again at what died while they were held."""
-    for id, bucket, sequence in context.rows(f"SELECT id, bucket, sequence FROM holds WHERE {condition}", *parameters):
+    """Also has the collector go back to what it passed over for their sake."""
+    for id, bucket, died in context.rows(f"SELECT id, bucket, keeps_from FROM holds WHERE {condition}", *parameters):
         context.run("DELETE FROM holds WHERE id = ?", id)
-        context.run(
-            "UPDATE buckets SET swept = ?, swept_key = ? WHERE id = ? AND swept > ?", sequence, b"", bucket, sequence
-        )
+        context.run("UPDATE buckets SET swept = ?, swept_key = ? WHERE id = ? AND swept >= ?", died, b"", bucket, died)
 
 
 def _snapshots(context: Context, condition: str, *parameters: object) -> list[SnapshotInfo]:

@@ -77,9 +77,13 @@ class ListEndedLeases(Request[dict[Stem, int]]):
 
 
 class AdvanceLeases(Request[None]):
-    """Every node has been searched up to this shard. With `done` that was the last, and the leases are forgotten."""
+    """These nodes have been searched up to this shard. With `done` that was the last, and the leases are forgotten.
+
+    It does nothing if a node that may yet come back is not among them.
+    """
 
     leases: list[Stem]
+    nodes: list[Id]
     shards: Offset
     done: bool
 
@@ -133,7 +137,7 @@ class ListUnscrubbed(Request[list[BlockState]]):
 
 
 class Endangered(Struct, array_like=True, frozen=True):
-    blocks: list[BlockState]
+    blocks: list[Id]
     cursor: tuple[int, bytes]
 
 
@@ -200,6 +204,7 @@ class SwapLayout(Request[bool]):
     old: Layout
     new: Layout
     found: bool = False  # the new chunks are strays that were found on nodes, and stay so if the swap fails
+    gaps: tuple[Place, ...] = ()  # in the new layout: chunks that are known not to be there
 
 
 class Loose(Struct, array_like=True, frozen=True):

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from stoker.format.extents import Codec, Extent, Offset
 from stoker.format.ids import Id, Stem
 from stoker.format.layout import Code, Crc, Layout
+from stoker.format.limits import MAX_MESSAGE_BYTES
 from stoker.format.plan import Attributes, ObjectInfo, Plan, Source, VersionInfo
 from stoker.transport.service import Request
 from stoker.transport.wire import Failure
@@ -99,6 +100,7 @@ class CreateBucket(Request[None]):
 class ConfigureBucket(Request[Policy]):
     name: str
     change: PolicyChange
+    dry_run: bool = False
 
 
 class OpenBucket(Request[Grant]):
@@ -194,7 +196,8 @@ class TakeLease(Request[LeaseGrant]):
 class GiveUp(Request[None]):
     """Condemn chunks that the sender wrote and will never commit, as (node, chunk, bytes)."""
 
-    chunks: list[tuple[Id, Id, Offset]]
+    chunks: list[tuple[Id, Id, Annotated[int, Meta(ge=0, le=MAX_MESSAGE_BYTES)]]]
+    blocks: tuple[Id, ...] = ()  # that are given up whole, so that a commit which names one fails
 
 
 # Snapshots and pins, which are both holds: a sequence number that keeps the versions under a prefix

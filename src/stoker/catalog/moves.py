@@ -42,6 +42,7 @@ def swap_layout(context: Context, request: SwapLayout) -> bool:
             blocks.add_chunks(context, added.values(), condemned=True)
             return False
     blocks.add_chunks(context, added.values())
+    context.db.executemany("UPDATE chunks SET damaged = TRUE WHERE node = ? AND id = ?", request.gaps)
     blocks.condemn_chunks(context, before - set(blocks.places(new)))
     context.run("UPDATE blocks SET layout = ?, m = ? WHERE id = ?", blocks.encode(new), new.m, new.block)
     return True
@@ -75,7 +76,11 @@ def repack(context: Context, request: Repack) -> None:
     blocks.add_blocks(context, [layout], {})  # reviewed, since another keeper may have been quicker
     position = 0
     for block, ranges in request.sources:
-        if context.run("UPDATE blocks SET review = TRUE WHERE id = ? AND bucket = ?", block, context.claims.bucket):
+        if context.run(
+            "UPDATE blocks SET review = TRUE WHERE id = ? AND bucket = ? AND orphaned IS NULL",
+            block,
+            context.claims.bucket,
+        ):
             _redirect(context, block, ranges, layout.block, position)
         position += sum(length for _, length in ranges)
 

@@ -8,6 +8,7 @@ from stoker.catalog.context import Context
 from stoker.catalog.messages import Heartbeat, ListNodes, NodeInfo
 
 HEARTBEAT_SECONDS = 2
+RETURN_SECONDS = 86400  # if a node is away for longer, garbage that it brings back counts as unknown
 _DOWN_SECONDS = 3 * HEARTBEAT_SECONDS
 _DETAILS = "address, pid, host, path, device, free_bytes, total_bytes, disk"
 

@@ -1,18 +1,37 @@
 """Making a catalog from a backup."""
 
 import os
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from stoker.catalog import keys
 from stoker.catalog.backups import end_backup
 from stoker.catalog.context import Context
 from stoker.catalog.database import Connection, Database
-from stoker.catalog.dump import DumpReader
+from stoker.catalog.dump import DumpReader, Head, write_dump
 from stoker.catalog.holds import delete_holds
 from stoker.catalog.schema import MIGRATIONS
 from stoker.catalog.vault import KEY_BYTES, Vault, unwrap, wrap
-from stoker.errors import InvalidInput
+from stoker.errors import Conflict, InvalidInput
+from stoker.format.ids import new_id
 from stoker.format.tokens import Claims, Right
+
+
+def is_database(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def dump_database(path: Path, file: BinaryIO) -> None:
+    """Dump a catalog without its master key, and without recording that in it."""
+
+    def dump(db: Connection) -> None:
+        (store,) = db.execute("SELECT id FROM store").fetchone()
+        write_dump(db, Head(store, new_id(), path.stat().st_mtime, len(MIGRATIONS)), file)
+
+    with closing(Database(path, MIGRATIONS)) as database:
+        database.read(dump)
 
 
 def build_catalog(path: Path, dump: DumpReader, master_key: bytes, *, new_keys: bool) -> None:
@@ -36,11 +55,9 @@ def build_catalog(path: Path, dump: DumpReader, master_key: bytes, *, new_keys: 
         delete_holds(context, "name IS NULL")
         for rows in ("leases", "keeper", "blocks WHERE condemned"):
             context.run(f"DELETE FROM {rows}")
-        end_backup(context, dump.head.backup)
+        with suppress(Conflict):  # a dump that was made only to be restored at once has no record
+            end_backup(context, dump.head.backup)
 
     for migrations, work in ((MIGRATIONS[: dump.head.schema], dump.load), (MIGRATIONS, start_epoch)):
-        database = Database(path, migrations, create=True)
-        try:
+        with closing(Database(path, migrations, create=True)) as database:
             database.write(work)
-        finally:
-            database.close()

@@ -144,6 +144,7 @@ MIGRATIONS = [
     CREATE INDEX condemned_chunks ON chunks (node, bytes, condemned) WHERE condemned;
 
     ALTER TABLE holds ADD lapsed DOUBLE PRECISION;                     -- when it was first seen to have expired
+    ALTER TABLE holds ADD keeps_from BIGINT;                           -- the first `died` that was passed over for it
     ALTER TABLE leases ADD lapsed DOUBLE PRECISION;
     ALTER TABLE leases ADD ended BOOLEAN NOT NULL DEFAULT FALSE;
     ALTER TABLE leases ADD swept INTEGER NOT NULL DEFAULT 0;           -- shards searched for what it abandoned

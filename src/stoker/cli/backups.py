@@ -7,7 +7,8 @@ import click
 
 from stoker.cli.output import counted, dry_run_option, json_option, moment, say, say_json, say_json_list
 from stoker.cli.upkeep import say_report, working
-from stoker.client.store import connect
+from stoker.client.store import connect_existing
+from stoker.errors import NotFound
 
 _store_option = click.option(
     "--store", "directory", metavar="DIR", type=Path, help="The store's directory. [default: from STOKER_STORE]"
@@ -20,10 +21,10 @@ def catalog() -> None:
 
 
 @catalog.command()
-@click.argument("file", required=False, type=Path)
+@click.argument("file", required=False)
 @_store_option
 @json_option
-def backup(file: Path | None, directory: Path | None, as_json: bool) -> None:
+def backup(file: str | None, directory: Path | None, as_json: bool) -> None:
     """Write the catalog to FILE, or into a folder; by default, `backups` in the store's directory.
 
     The store keeps every block that the backup needs until `stoker catalog rm`. Run it on the catalog's host.
@@ -34,7 +35,11 @@ def backup(file: Path | None, directory: Path | None, as_json: bool) -> None:
     from stoker.keeper.backup import take_backup
     from stoker.keeper.site import local_directory
 
-    info = take_backup(local_directory(connect(directory)), file)
+    if file in ("", "-"):
+        raise click.UsageError("A backup must be a file, so that it can be synced.")
+    if file and file.endswith("/") and not Path(file).is_dir():
+        raise NotFound(f"there is no folder {file}; make it, or mount its disk")
+    info = take_backup(local_directory(connect_existing(directory)), Path(file) if file else None)
     if as_json:
         say_json(info)
     else:
@@ -48,7 +53,7 @@ def list_backups(as_json: bool) -> None:
     """List the backups whose blocks are being kept, oldest first."""
     from stoker.keeper.backup import retained_backups
 
-    infos = retained_backups(connect())
+    infos = retained_backups(connect_existing())
     if as_json:
         say_json_list(infos)
         return
@@ -64,7 +69,7 @@ def rm(backups: tuple[str, ...], dry_run: bool) -> None:
     """Stop keeping the blocks of backups, given by id or by file. The files stay, but may soon lack data."""
     from stoker.keeper.backup import release_backups
 
-    for info in release_backups(connect(), backups, dry_run=dry_run):
+    for info in release_backups(connect_existing(), backups, dry_run=dry_run):
         say(f"{'would release' if dry_run else 'released'} {info.path}")
 
 
@@ -75,9 +80,10 @@ def rm(backups: tuple[str, ...], dry_run: bool) -> None:
 @dry_run_option
 @json_option
 def restore(file: Path | None, directory: Path | None, new_keys: bool, dry_run: bool, as_json: bool) -> None:
-    """Put FILE, by default the newest in `backups`, in the catalog's place. Stop `stoker serve` first.
+    """Put FILE, by default the latest backup, in the catalog's place. Stop `stoker serve` first.
 
     What was written after the backup is no longer seen. Nothing is deleted until `stoker catalog confirm`.
+    FILE can also be a folder of backups, or a catalog.db such as the one that a restore replaced.
 
     \b
     stoker catalog restore --store /data/store
@@ -96,15 +102,20 @@ def restore(file: Path | None, directory: Path | None, new_keys: bool, dry_run: 
         if as_json:
             say_json(asdict(restored) | {"dry_run": True})
         return
-    with working(connect(path)) as site:
+    with working(connect_existing(path)) as site:
         site.doing = "reading the chunks' headers"
         adopted, report = adopt_strays(site), fsck(site, deep=False)
     if as_json:
         say_json(asdict(restored) | {"dry_run": False, "adopted": adopted, "fsck": report})
-        return
-    say(f"rebuilt the layouts of {counted(adopted, 'block')} from their chunks' headers")
-    say_report(report)
-    say("nothing is collected until you run `stoker catalog confirm`")
+    else:
+        say(f"rebuilt the layouts of {counted(adopted, 'block')} from their chunks' headers")
+        say_report(report)
+        say("nothing is collected until you run `stoker catalog confirm`")
+    if report.lost or report.unavailable:
+        raise click.ClickException(
+            "it is restored, but some of its data is missing; bring back any node that is away and run "
+            "`stoker repair`, or restore another backup or the catalog.db that it replaced"
+        )
 
 
 @catalog.command()
@@ -112,7 +123,7 @@ def confirm() -> None:
     """Accept a restored catalog, so that collection goes on."""
     from stoker.keeper.restore import confirm_restore
 
-    say("collection goes on" if confirm_restore(connect()) else "there is no restore to confirm")
+    say("collection goes on" if confirm_restore(connect_existing()) else "there is no restore to confirm")
 
 
 COMMANDS = [catalog]

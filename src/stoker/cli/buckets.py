@@ -7,7 +7,8 @@ import click
 
 from stoker.cli.options import bucket_name
 from stoker.cli.output import counted, dry_run_option, json_option, moment, say, say_json, say_table, size
-from stoker.client.store import Store, connect
+from stoker.client.arguments import policy_change
+from stoker.client.store import Policy, Store, connect
 from stoker.client.urls import SCHEME
 from stoker.errors import Conflict, InvalidInput
 from stoker.format.durations import format_duration
@@ -15,8 +16,8 @@ from stoker.format.durations import format_duration
 
 def _rules(context: click.Context, option: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
     for rule in rules:
-        if "=" not in rule:
-            raise InvalidInput(f"{rule!r} is not an expiry rule; write PREFIX=AGE, as in tmp/=7d")
+        if "=" not in rule or rule.startswith(SCHEME):
+            raise InvalidInput(f"{rule!r} is not an expiry rule; write a prefix of keys and an age, as in tmp/=7d")
     return {prefix: age for prefix, _, age in (rule.rpartition("=") for rule in rules)}
 
 
@@ -63,7 +64,7 @@ def rb(bucket: str, force: bool, dry_run: bool) -> None:
     objects = sum(info.objects for info in store.buckets() if info.name == name)
     contents = f"{counted(objects, 'object')} and {counted(snapshots, 'snapshot')}"
     if not objects and any(store.bucket(name).versions()):
-        objects, contents = 1, f"deleted objects in its history and {counted(snapshots, 'snapshot')}"
+        objects, contents = 1, f"{counted(snapshots, 'snapshot')} and a history of deleted objects"
     if (objects or snapshots) and not force:
         raise Conflict(f"the bucket {name!r} is not empty: it has {contents}; add --force to delete them with it")
     if not dry_run:
@@ -76,23 +77,28 @@ def bucket_group() -> None:
     """Show and change a bucket's compression, history and expiry."""
 
 
+def _policy_rows(policy: Policy) -> list[tuple[str, str]]:
+    rules = [f"{prefix!r} after {format_duration(age)}" for prefix, age in policy.expire_seconds.items()]
+    return [
+        ("compression", policy.compression),
+        ("history", format_duration(policy.history_seconds) if policy.history_seconds else "off"),
+        *(("expire", rule) for rule in rules or ["off"]),
+    ]
+
+
 def _show(store: Store, name: str, as_json: bool) -> None:
     store.bucket(name)  # for its error
     for info in (info for info in store.buckets() if info.name == name):
         if as_json:
             say_json(info)
             continue
-        policy = info.policy
-        rules = [f"{prefix!r} after {format_duration(age)}" for prefix, age in policy.expire_seconds.items()]
         say_table(
             [
                 ("bucket", f"{SCHEME}{name}"),
                 ("created", moment(info.created)),
                 ("data", f"{size(info.bytes)} in {counted(info.objects, 'object')}"),
                 ("code", info.code or "by the number of nodes"),
-                ("compression", policy.compression),
-                ("history", format_duration(policy.history_seconds) if policy.history_seconds else "off"),
-                *(("expire", rule) for rule in rules or ["off"]),
+                *_policy_rows(info.policy),
             ]
         )
 
@@ -108,8 +114,9 @@ def show(bucket: str, as_json: bool) -> None:
 @bucket_group.command("set")
 @click.argument("bucket")
 @_policy_options
+@dry_run_option
 @json_option
-def set_policy(bucket: str, as_json: bool, **options: Any) -> None:
+def set_policy(bucket: str, dry_run: bool, as_json: bool, **options: Any) -> None:
     """Change the settings that are given.
 
     \b
@@ -118,8 +125,18 @@ def set_policy(bucket: str, as_json: bool, **options: Any) -> None:
     if not any(options.values()):
         raise click.UsageError("Nothing to set: give --compression, --history or --expire.")
     name, store = bucket_name(bucket), connect()
-    store.configure_bucket(name, **options)
-    _show(store, name, as_json)
+    if not dry_run:
+        store.configure_bucket(name, **options)
+        _show(store, name, as_json)
+        return
+    from stoker.keeper.expire import preview
+
+    policy, expiring = preview(store, name, policy_change(**options))
+    if as_json:
+        say_json({"policy": policy, "expired": expiring, "dry_run": True})
+    else:
+        say_table(_policy_rows(policy))
+        say(f"would expire {counted(expiring, 'object')} now")
 
 
 COMMANDS = [mb, rb, bucket_group]

@@ -10,7 +10,7 @@ from stoker.cli.options import bucket_name, seconds, url_of
 from stoker.cli.output import dry_run_option, json_option, moment, reporting, say, say_json, say_json_list
 from stoker.client.store import bucket_of, connect
 from stoker.client.urls import SCHEME, Url
-from stoker.errors import InvalidInput
+from stoker.errors import InvalidInput, NotFound
 from stoker.transfer import rollback
 
 
@@ -45,7 +45,11 @@ def create(url: str, name: str | None, as_json: bool) -> None:
     """
     parsed, name = _named(url, name, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()))
     bucket = connect().bucket(parsed.bucket)
-    info = bucket.snapshot(name, parsed.key if parsed.key and bucket.exists(parsed.key) else parsed.folder)
+    if parsed.key and not any(bucket.list(parsed.folder, delimiter="/")):
+        raise NotFound(
+            f"there is nothing under {Url(parsed.bucket, parsed.folder)}; name a folder, or the whole bucket"
+        )
+    info = bucket.snapshot(name, parsed.folder)
     say_json(info) if as_json else say(str(parsed.with_key(info.prefix)))
 
 
@@ -119,9 +123,11 @@ def restore(url: str, name: str | None, to: str | None, dry_run: bool, as_json: 
         *(("restore", "restored") if to is None else ("clone", "cloned")), dry_run=dry_run, as_json=as_json
     ) as summary:
         if to is None:
-            rollback.restore(connect(), parsed, summary, dry_run=dry_run)
+            deleted = rollback.restore(connect(), parsed, summary, dry_run=dry_run)
         else:
             rollback.clone(connect(), parsed, Url.parse(to), summary, dry_run=dry_run)
+    if to is None and deleted and not as_json:
+        say(f"{deleted:,} of those by deleting, as the snapshot has no such key")
 
 
 @snapshot.command()

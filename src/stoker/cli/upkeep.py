@@ -10,7 +10,7 @@ import click
 from stoker.cli.options import bytes_per_second, seconds
 from stoker.cli.output import counted, dry_run_option, json_option, progress, say, say_json, size
 from stoker.client.collection import GRACE_SECONDS
-from stoker.client.store import Store, connect
+from stoker.client.store import Store, connect_existing
 from stoker.client.urls import Url
 from stoker.format.durations import format_duration
 
@@ -54,7 +54,7 @@ def repair(scrub: bool, rate: float | None, as_json: bool) -> None:
     """
     from stoker.keeper import repair as keeper
 
-    with working(connect(), rate) as site:
+    with working(connect_existing(), rate) as site:
         done = keeper.repair(site, scrubbing=scrub)
     blocks = site.store.status().blocks
     if as_json:
@@ -92,7 +92,7 @@ def gc(grace: float, unknown: bool, dry_run: bool, as_json: bool) -> None:
     """
     from stoker.keeper.gc import collect
 
-    with working(connect()) as site:
+    with working(connect_existing()) as site:
         swept = collect(site, grace, unknown=unknown, dry_run=dry_run)
     if as_json:
         say_json(asdict(swept) | {"dry_run": dry_run})
@@ -122,8 +122,8 @@ def say_report(report: "Report") -> None:
     some([f"missing: {Url(v.bucket, v.key)}" + f" (old version {v.version})" * (not v.current) for v in report.missing])
     if report.unknown_chunks:
         say(
-            f"unknown: {counted(report.unknown_chunks, 'chunk')} ({size(report.unknown_bytes)}) that the catalog "
-            "does not know are kept; `stoker gc --unknown` deletes them"
+            f"unknown: {counted(report.unknown_chunks, 'chunk')} ({size(report.unknown_bytes)}) not in the catalog, "
+            "and kept until `stoker gc --unknown`"
         )
     say(
         f"checked {counted(report.blocks, 'block')}: "
@@ -139,7 +139,7 @@ def fsck(quick: bool, rate: float | None, as_json: bool) -> None:
     """Check the catalog and every chunk, and name what cannot be read. It changes nothing."""
     from stoker.keeper import fsck as keeper
 
-    with working(connect(), rate) as site:
+    with working(connect_existing(), rate) as site:
         report = keeper.fsck(site, deep=not quick)
     say_json(report) if as_json else say_report(report)
     if report.catalog:

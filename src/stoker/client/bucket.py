@@ -235,7 +235,7 @@ class Bucket(View):
     def restore(self, snapshot: str, prefix: str = "") -> int:
         """Make what is under `prefix` as it was at a snapshot, deleting what was not there then. No bytes move.
 
-        Returns how many objects changed. Up to 100,000 change in one commit.
+        Returns how many objects changed. Up to 50,000 change in one commit.
         """
         with self._restoring(snapshot, prefix) as changes:
             return history.apply_changes(self._channel, changes)

@@ -67,20 +67,18 @@ class Collector:
     def sweep_leases(self, *, briefly: bool = False) -> None:
         """Condemn what was written under leases that have ended, and never committed. It stops at its first error.
 
-        A lease is forgotten once every node has been searched, so one that is down keeps it on the list.
+        A lease is forgotten once every node has been searched, so one that is down keeps it on the list for a day.
         """
         if not (progress := self._session.call(keeping.ListEndedLeases())):
             return
         first = max(progress.values()) if briefly else 0
         stop = min(first + _SHARDS_PER_CALL, SHARDS) if briefly else SHARDS
         leases = {lease for lease, shards in progress.items() if shards >= first}
-        nodes = [node for node in self._session.call(ListNodes()) if node.state != "gone"]
-        up = [bytes.fromhex(node.id) for node in nodes if node.state == "up"]
+        up = [bytes.fromhex(node.id) for node in self._session.call(ListNodes()) if node.state == "up"]
         for node, sizes in self.list_chunks(up, range(first, stop)):
             if abandoned := {chunk: size for chunk, size in sizes.items() if chunk[:STEM_BYTES] in leases}:
                 self._session.call(keeping.CondemnStrays(node, abandoned))
-        if len(up) == len(nodes):
-            self._session.call(keeping.AdvanceLeases(list(leases), stop, done=stop == SHARDS))
+        self._session.call(keeping.AdvanceLeases(list(leases), up, stop, done=stop == SHARDS))
 
     def list_chunks(
         self, nodes: Collection[bytes], shards: range = range(SHARDS)

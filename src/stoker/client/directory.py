@@ -165,10 +165,11 @@ class StoreDirectory:
             raise from_os_error(error, f"lock the store in {self.path}") from error
 
     def open_catalog(self) -> Catalog:
-        for name in ("master.key", "catalog.db"):
+        for name in ("catalog.db", "master.key"):
             if not (self.path / name).exists():
+                fix = "restore" + f" --new-keys {shlex.quote(str(self.path / 'catalog.db'))}" * (name == "master.key")
                 raise Corrupt(
-                    f"the store in {self.path} has lost its {name}; put it back, or run `stoker catalog restore`"
+                    f"the store in {self.path} has lost its {name}; put it back, or run `stoker catalog {fix}`"
                 )
         # Even to read, SQLite must first make its shared-memory file. On a full disk the reserve gives way to it.
         reserve = self.path / "reserve"

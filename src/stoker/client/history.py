@@ -12,8 +12,13 @@ from stoker.client.access import Access
 from stoker.client.connection import Channel
 from stoker.client.view import View
 from stoker.errors import StokerError
-from stoker.format.limits import MAX_MESSAGE_BYTES, MAX_TRANSACTION_OBJECTS, check_key
+from stoker.format.layout import CHUNK_BYTES
+from stoker.format.limits import MAX_MESSAGE_BYTES, check_key
 from stoker.format.plan import PLAN_PAGE_BYTES, ObjectInfo, VersionInfo
+
+# These keep a commit well inside its limits, and the catalog's write lock to a few seconds.
+COMMIT_OBJECTS = 50_000
+_COMMIT_EXTENTS = 100_000
 
 
 class Change(Struct, frozen=True):
@@ -71,17 +76,18 @@ def deleted_objects(versions: Iterable[VersionInfo]) -> Iterator[VersionInfo]:
 
 
 def apply_changes(channel: Channel, changes: Iterable[Change], *, if_absent: bool = False) -> int:
-    """Give each key its `after`, in as few commits as the limits allow. Returns how many keys that was."""
-    landed = weight = 0
+    """Give each key its `after`, in one commit unless there are very many. Returns how many keys that was."""
+    landed = weight = extents = 0
     draft = channel.draft()
     try:
         for change in changes:
             check_key(change.key)
             cost = 100 + 8 * len(change.key) + 4 * len(str(change.after and change.after.metadata))  # at most
-            if len(draft) == MAX_TRANSACTION_OBJECTS or weight + cost > MAX_MESSAGE_BYTES:
+            if len(draft) == COMMIT_OBJECTS or weight + cost > MAX_MESSAGE_BYTES or extents > _COMMIT_EXTENTS:
                 draft.commit()
-                landed, weight, draft = landed + len(draft), 0, channel.draft()
+                landed, weight, extents, draft = landed + len(draft), 0, 0, channel.draft()
             weight += cost
+            extents += change.after.size // CHUNK_BYTES if change.after else 0
             if change.after:
                 draft.copy(change.after, change.key)
             else:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from stoker.catalog.messages import GiveUp, LeaseGrant, TakeLease
@@ -44,11 +45,11 @@ class Lease:
         self._renewed = time.time()
         self.refusing = set()
 
-    def give_up(self, chunks: list[tuple[bytes, bytes, int]]) -> None:
+    def give_up(self, chunks: list[tuple[bytes, bytes, int]], blocks: Sequence[bytes] = ()) -> None:
         """Let chunks go that no commit has ever named. If the catalog cannot be told, they go with the lease."""
         if chunks:
             with suppress(StokerError):
-                self.access.call(GiveUp(chunks), 0)
+                self.access.call(GiveUp(chunks, tuple(blocks)), 0)
                 self.access.share.pay(1, sum(size for _, _, size in chunks))
 
     def keep_alive(self) -> None:

@@ -6,6 +6,7 @@ that compresses, some ranges are stored as frames, and positions still count the
 
 import bisect
 import itertools
+import os
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
@@ -56,6 +57,7 @@ class Packer:
         self._parts = 0  # how many of the pieces are parts of the upload
         self._error: BaseException | None = None
         self._finished = False
+        self._pid = os.getpid()
 
     def append(self, data: memoryview, *, stable: bool, last: bool = False) -> None:
         """Add bytes to the stream. `stable` promises that they will not change before `finish` returns.
@@ -96,9 +98,10 @@ class Packer:
     def abandon(self, error: BaseException | None = None) -> None:
         """Free the stream's space now and not when the lease ends, which matters most when the disk is full.
 
-        It waits for nothing. Once a commit may have named the blocks it does nothing, since that may have landed.
+        It waits for nothing. Once a commit may have named the blocks it does nothing, since that may have landed;
+        nor in a forked child, whose parent may yet commit them.
         """
-        if self._error or self._finished:
+        if self._error or self._finished or self._pid != os.getpid():
             return
         self._error = error or InvalidInput("the write has been aborted")
         if not (lease := self._lease):
@@ -106,7 +109,7 @@ class Packer:
 
         def give_up(layouts: list[Layout]) -> None:
             rows = [row for layout in layouts for row in chunk_rows(layout).values()]
-            lease.give_up([(node, chunk, size) for node, chunk, _, size in rows])
+            lease.give_up([(node, chunk, size) for node, chunk, _, size in rows], [each.block for each in layouts])
 
         give_up(self._layouts)
         for future in self._flying:

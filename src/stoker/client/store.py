@@ -6,10 +6,11 @@ from contextlib import nullcontext, suppress
 from typing import Literal, Self
 
 from stoker.catalog import messages
+from stoker.catalog.messages import Policy as Policy
 from stoker.client.arguments import policy_change
 from stoker.client.bucket import Bucket
 from stoker.client.connection import Channel, Connection
-from stoker.client.endpoint import Config
+from stoker.client.endpoint import Config, default_location
 from stoker.client.urls import Url
 from stoker.client.view import View
 from stoker.errors import Conflict, InvalidInput, NotFound
@@ -38,6 +39,14 @@ def connect(
     connection = Connection(Config.resolve(location, access_key, secret_key, timeout_seconds))
     connection.session(min(timeout_seconds, _FIRST_CONTACT_SECONDS))
     return Store(connection)
+
+
+def connect_existing(location: str | os.PathLike[str] | None = None, *, timeout_seconds: float = 30) -> "Store":
+    """For checks and backups, which would pass on the empty store that a mistyped path would make."""
+    text = os.path.expanduser(location or default_location())
+    if "://" not in text and not (os.path.lexists(text) and (not os.path.isdir(text) or os.listdir(text))):
+        raise NotFound(f"there is no store in {text}; check STOKER_STORE")
+    return connect(location, timeout_seconds=timeout_seconds)
 
 
 class Store:
@@ -81,7 +90,7 @@ class Store:
         compression: str | None = None,
         history: Duration | None = None,
         expire: Mapping[str, Duration | None] | None = None,
-    ) -> messages.Policy:
+    ) -> Policy:
         """Change the settings that are given, and return them all.
 
         `compression` is "zstd" or "none", for what is written from now on. `history` is how long replaced and

@@ -3,14 +3,13 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn, Self
 
 from stoker.client.arguments import Buffer, attributes_of, conditions_of, readable
 from stoker.client.draft import Draft
-from stoker.client.pin import Pin
 from stoker.client.view import View
-from stoker.errors import InvalidInput
+from stoker.errors import InvalidInput, NotFound
 from stoker.format.limits import check_key
 from stoker.format.plan import ObjectInfo
 
@@ -27,7 +26,7 @@ class Transaction:
         self._draft: Draft | None = draft
         self._owner: int | None = None
         self._lock = threading.Lock()
-        self._pin: Pin | None = None
+        self._pinned: list[View] = []
 
     def put(
         self,
@@ -76,9 +75,7 @@ class Transaction:
         if isinstance(src, str) and src in draft:
             draft.copy_own(src, dst)
         else:
-            if isinstance(src, str) and not moving and not self._pin:
-                self._pin = self._bucket._try_pin("")  # or it could be replaced and collected before the commit
-            info = self._bucket.stat(src) if isinstance(src, str) else src
+            info = src if isinstance(src, ObjectInfo) else self._bucket.stat(src) if moving else self._hold(src)
             if moving or src == dst:  # or a write that came in between would be lost
                 draft.require(conditions_of(key, False, info.version))
             draft.copy(info, dst)
@@ -86,6 +83,15 @@ class Transaction:
                 return  # the transaction has already given that key new contents
         if moving and key != dst:
             draft.delete(key)
+
+    def _hold(self, key: str) -> ObjectInfo:
+        """The current version, kept from being collected before the commit. One pin serves all that it covers."""
+        info = self._bucket.stat(key)
+        with suppress(NotFound):
+            if self._pinned and self._pinned[-1].stat(key) == info:
+                return info
+        self._pinned.append(self._bucket.pin())
+        return self._pinned[-1].stat(key)
 
     @contextmanager
     def _open(self) -> Iterator[Draft]:
@@ -111,8 +117,8 @@ class Transaction:
                 else:
                     draft.packer.abandon()
             finally:
-                if self._pin:
-                    self._pin.release()
+                for view in self._pinned:
+                    view.close()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput("a transaction cannot be pickled; to write from many processes, use an upload")

@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from stoker.catalog import backups
-from stoker.catalog.dump import Head, write_dump
+from stoker.catalog.dump import DumpReader, Head, write_dump
 from stoker.catalog.keeper_messages import BackupInfo, DeleteBackup, ListBackups, ListKeptBuckets
 from stoker.catalog.schema import MIGRATIONS
 from stoker.client.directory import StoreDirectory
@@ -22,10 +22,30 @@ from stoker.node.disk import Disk
 
 FOLDER = "backups"
 SUFFIX = ".backup"
+LATEST = "latest-backup"  # a file with its path, which the catalog also knows but may not be there to say
 
 
 def _unfinished(file: Path) -> Path:
     return file.with_name(f"{file.name}.part")
+
+
+def _recorded(directory: StoreDirectory, file: Path) -> str:
+    """Relative where it can be, so that it stays true when the directory is moved."""
+    return str(file.relative_to(directory.path) if file.is_relative_to(directory.path) else file)
+
+
+def note_latest(directory: StoreDirectory, file: Path) -> None:
+    with directory.changing():
+        Disk().replace(directory.path / LATEST, os.fsencode(_recorded(directory, file)))
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[DumpReader]:
+    try:
+        with file.open("rb") as stream:
+            yield DumpReader(stream)
+    except OSError as error:
+        raise from_os_error(error, f"use the backup {file}") from error
 
 
 def take_backup(directory: StoreDirectory, target: Path | None = None, *, scheduled: bool = False) -> BackupInfo:
@@ -46,8 +66,7 @@ def take_backup(directory: StoreDirectory, target: Path | None = None, *, schedu
         file = disk.create(_unfinished(target))
     except OSError as error:
         raise from_os_error(error, f"write {target}") from error
-    # Relative where it can be, so that it stays true when the directory is moved.
-    recorded = str(target.relative_to(directory.path) if target.is_relative_to(directory.path) else target)
+    recorded = _recorded(directory, target)
     catalog = None
     try:
         catalog = directory.open_catalog()
@@ -71,6 +90,7 @@ def take_backup(directory: StoreDirectory, target: Path | None = None, *, schedu
     finally:
         if catalog:
             catalog.close()
+    note_latest(directory, target)
     return BackupInfo(id.hex(), head.created, str(target), scheduled, True)
 
 

@@ -5,14 +5,16 @@ import resource
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from stoker.catalog.keeper_messages import ListBackups, ListKeptBuckets
+from stoker.catalog.keeper_messages import ListKeptBuckets
 from stoker.catalog.messages import Status
-from stoker.client.store import connect
-from stoker.errors import AccessDenied, Corrupt, StokerError
+from stoker.client.store import connect_existing
+from stoker.errors import AccessDenied, Corrupt, NotFound, StokerError
 from stoker.format.durations import format_duration
 from stoker.format.erasure import PATHS
+from stoker.keeper.backup import reading, retained_backups
 from stoker.keeper.site import Site
 
 _FEW_FILES = 1024
@@ -33,7 +35,7 @@ def diagnose() -> Iterator[Check]:
     """Of the store that the environment names."""
     yield from _host()
     try:
-        site = Site(connect(timeout_seconds=6))
+        site = Site(connect_existing(timeout_seconds=6))
     except StokerError as error:
         yield Check("store", "problem", str(error))
         return
@@ -96,15 +98,30 @@ def _upkeep(site: Site, status: Status) -> Iterator[Check]:
     now = buckets[0].now if buckets else time.time()
     if (skew := abs(now - time.time())) > _SKEW_SECONDS:
         yield Check("clock", "warning", f"this host and the catalog are {format_duration(skew)} apart; run NTP on both")
-    ages = [max(0, now - backup.created) for backup in site.call(ListBackups()) if backup.finished]
-    if ages and min(ages) < _OLD_BACKUP_SECONDS:
-        yield Check("backup", "ok", f"the catalog's latest is {format_duration(round(min(ages)))} old")
-    elif status.objects:
-        latest = f"its latest is {format_duration(min(ages))} old" if ages else "it has none"
-        yield Check("backup", "warning", f"the catalog needs a backup, as {latest}; run `stoker catalog backup FILE`")
+    yield from _backup(site, status, now)
     for info in site.store.buckets():
         if old := [
             upload for upload in site.store.bucket(info.name).uploads() if now - upload.created > _OLD_UPLOAD_SECONDS
         ]:
             text = f"{len(old):,} in {info.name!r} have been open for over a week; publish or abort them"
             yield Check("uploads", "warning", text)
+
+
+def _backup(site: Site, status: Status, now: float) -> Iterator[Check]:
+    fix = "run `stoker catalog backup`"
+    if not (backups := [backup for backup in retained_backups(site.store) if backup.finished]):
+        if status.objects:
+            yield Check("backup", "warning", f"the catalog has none; {fix}")
+        return
+    age = max(0, now - backups[-1].created)
+    text = f"the catalog's latest is {format_duration(round(age))} old"
+    try:
+        if os.path.exists(status.directory):  # on any other host, its file is not to be expected
+            with reading(Path(backups[-1].path)) as dump:
+                dump.check()
+    except NotFound:
+        yield Check("backup", "warning", f"{backups[-1].path} is gone; unless you have moved it, {fix}")
+    except StokerError as error:
+        yield Check("backup", "problem", str(error))
+    else:
+        yield Check("backup", "ok", text) if age < _OLD_BACKUP_SECONDS else Check("backup", "warning", f"{text}; {fix}")

@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Iterator
 
-from stoker.catalog.keeper_messages import KeptBucket
-from stoker.catalog.messages import MAX_BATCH_KEYS, Commit, Delete, ListObjects
+from msgspec.structs import replace
+
+from stoker.catalog.keeper_messages import KeptBucket, ListKeptBuckets
+from stoker.catalog.messages import MAX_BATCH_KEYS, Commit, ConfigureBucket, Delete, ListObjects, Policy, PolicyChange
 from stoker.client.commit import send_commits
+from stoker.client.store import Store
 from stoker.client.view import list_pages
 from stoker.format.ids import new_stem
 from stoker.format.plan import ObjectInfo
@@ -32,3 +35,11 @@ def expire(site: Site, bucket: KeptBucket) -> int:
         commits = [Commit(new_stem(), [Delete(info.key)], {info.key: bytes.fromhex(info.version)}) for info in batch]
         deleted += sum(not receipt.failure for receipt in send_commits(site.leases(bucket.id).access, [], commits))
     return deleted
+
+
+def preview(store: Store, name: str, change: PolicyChange) -> tuple[Policy, int]:
+    """The policy that a change would give a bucket, and how many objects it would expire now."""
+    site = Site(store)
+    policy = site.call(ConfigureBucket(name, change, dry_run=True))
+    buckets = [replace(bucket, policy=policy) for bucket in site.call(ListKeptBuckets()) if bucket.name == name]
+    return policy, sum(1 for bucket in buckets for _ in expired(site, bucket))

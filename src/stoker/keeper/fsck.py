@@ -70,6 +70,7 @@ def fsck(site: Site, *, deep: bool = True) -> Report:
     if first := {(node, chunk) for node, sizes in unknown_chunks(site) for chunk in sizes}:
         sizes = [size for node, some in unknown_chunks(site) for chunk, size in some.items() if (node, chunk) in first]
         report.unknown_chunks, report.unknown_bytes = len(sizes), sum(sizes)
+    report.unreachable = site.unsearched | report.unreachable
     return report
 
 

@@ -13,6 +13,7 @@ from stoker.keeper.site import PAGE_BLOCKS, Site
 from stoker.keeper.strays import adopt_strays
 
 _NAMED_PROBLEMS = 10
+_RANKED_BLOCKS = 2**17  # at a time, since each time the catalog ranks them all
 _START = -1, b""
 
 
@@ -33,22 +34,25 @@ class Repairer:
         self._site = site
         self._counting = threading.Lock()
         self._failed: set[bytes] = set()
+        self.stuck = False
         self.done = Repaired()
 
     def mend(self, absent: Callable[[], frozenset[bytes]]) -> None:
         """`absent` gives the nodes not to wait for. When there are more of them, the order is worked out again."""
         cursor, known = _START, absent()
-        while True:
-            page = self._site.call(ListEndangered(list(known), cursor, PAGE_BLOCKS))
-            if not page.blocks:
-                return
-            self.done.repaired += sum(self._site.each(lambda state: self._mend(state, absent()), page.blocks))
-            before, known = known, absent()
-            cursor = page.cursor if known <= before else _START
+        while (page := self._site.call(ListEndangered(list(known), cursor, _RANKED_BLOCKS))).blocks:
+            cursor = page.cursor
+            for at in range(0, len(page.blocks), PAGE_BLOCKS):
+                some = page.blocks[at : at + PAGE_BLOCKS]
+                self.done.repaired += sum(self._site.each(lambda block: self._mend(block, absent()), some))
+                before, known = known, absent()
+                if not known <= before:
+                    cursor = _START
+                    break
 
-    def _mend(self, listed: BlockState, absent: Collection[bytes]) -> bool:
+    def _mend(self, block: bytes, absent: Collection[bytes]) -> bool:
         site, moved = self._site, False
-        while state := site.state_of(listed.layout.block):  # as it is now: the list may be minutes old
+        while state := site.state_of(block):
             layout = state.layout
             holes = {*state.damaged, *(index for index, node in enumerate(layout.nodes) if node in absent)}
             if not holes:
@@ -87,7 +91,8 @@ class Repairer:
         return size > 0
 
     def _fail(self, state: BlockState, problem: str) -> None:
-        if state.orphaned:
+        self.stuck = True
+        if state.orphaned:  # no object is the worse for it
             return
         with self._counting:
             self._failed.add(state.layout.block)
@@ -104,7 +109,7 @@ def repair(site: Site, *, scrubbing: bool = True) -> Repaired:
     site.doing = "scrubbing"
     for page in site.pages() if scrubbing else ():
         done.damaged += scrub(site, page)
-        done.scrubbed += len(page)
+        done.scrubbed += sum(not state.orphaned for state in page)
     site.doing = "searching the nodes"
     done.adopted = adopt_strays(site)
     site.doing = "repairing"

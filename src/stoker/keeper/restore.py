@@ -5,19 +5,18 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from stoker.catalog.dump import DumpReader
 from stoker.catalog.keeper_messages import ConfirmRestore
-from stoker.catalog.restore import build_catalog
+from stoker.catalog.restore import build_catalog, dump_database, is_database
 from stoker.catalog.vault import KEY_BYTES
 from stoker.client.directory import StoreDirectory
 from stoker.client.endpoint import TCP, default_location
 from stoker.client.store import Store
-from stoker.errors import Conflict, InvalidInput, NotFound, from_os_error
-from stoker.keeper.backup import FOLDER, SUFFIX
+from stoker.errors import Conflict, InvalidInput, NotFound, StokerError, from_os_error
+from stoker.keeper.backup import FOLDER, LATEST, SUFFIX, note_latest, reading
 from stoker.keeper.site import Site
 from stoker.node.disk import Disk
 from stoker.node.service import store_of
@@ -36,44 +35,51 @@ def stopped_directory(path: Path | None) -> Path:
     return Path(path or default_location()).expanduser()
 
 
-@contextmanager
-def _reading(file: Path) -> Iterator[DumpReader]:
-    try:
-        with file.open("rb") as stream:
-            yield DumpReader(stream)
-    except OSError as error:
-        raise from_os_error(error, f"restore from {file}") from error
+def _choose(path: Path, given: Path | None) -> Path:
+    """The file that was given, the newest in the folder that was, or the latest that the store knows of."""
+    if given is None:
+        with suppress(OSError):
+            return path / os.fsdecode((path / LATEST).read_bytes())
+    elif not given.is_dir():
+        return given
+    folder = given or path / FOLDER
+    if not (files := list(folder.glob(f"*{SUFFIX}"))):
+        raise NotFound(f"there is no backup in {folder}; name the file to restore from, which may be a catalog.db")
+    return max(files, key=_created)
 
 
-def _newest_backup(folder: Path) -> Path:
-    created = {}
-    for file in folder.glob(f"*{SUFFIX}"):
-        with _reading(file) as dump:
-            created[file] = dump.head.created
-    if not created:
-        raise NotFound(f"there is no backup in {folder}; name the file to restore from")
-    return max(created, key=created.__getitem__)
+def _created(file: Path) -> float:
+    with suppress(StokerError), reading(file) as dump:
+        return dump.head.created
+    return file.lstat().st_mtime  # if a damaged one is the newest, that must be said and not passed over
 
 
 def restore_backup(path: Path, file: Path | None = None, *, new_keys: bool = False, dry_run: bool = False) -> Restored:
     """Build a catalog beside the store's own, and only then swap them. Layouts are still those of the backup."""
-    file = file or path / FOLDER
-    if file.is_dir() or file == path / FOLDER:
-        file = _newest_backup(file)
-    with _reading(file) as dump:
-        directory = StoreDirectory(path, recovering=True)
-        path, key_file = directory.path, directory.path / "master.key"
-        if not (lock := directory.lock(exclusive=True)):
-            raise Conflict(f"{path} is in use, by `stoker serve` or by a program that has it open; stop that first")
-        if dump.head.store.hex() not in {store_of(node) for node in path.glob("nodes/*")}:
-            raise InvalidInput(f"{file} is a backup of another store than the one in {path}; give one of its own")
-        if not (new_keys or key_file.exists()):
-            raise NotFound(f"{key_file} is missing; put a copy back, or add --new-keys to replace every access key")
-        master_key = os.urandom(KEY_BYTES) if new_keys else key_file.read_bytes()
+    directory = StoreDirectory(path, recovering=True)
+    path, key_file = directory.path, directory.path / "master.key"
+    file = source = Path(os.path.abspath(_choose(path, file)))
+    if not (lock := directory.lock(exclusive=True)):
+        raise Conflict(f"{path} is in use, by `stoker serve` or by a program that has it open; stop that first")
+    try:
         with _building(path / "restoring") as built:
-            build_catalog(built / "catalog.db", dump, master_key, new_keys=new_keys)
+            if is_database(file):
+                with (source := built / "dump").open("wb") as stream:
+                    dump_database(file, stream)
+            with reading(source) as dump:
+                if dump.head.store.hex() not in {store_of(node) for node in path.glob("nodes/*")}:
+                    raise InvalidInput(f"{file} is of another store than the one in {path}; give one of its own")
+                if not (new_keys or key_file.exists()):
+                    raise NotFound(f"{key_file} is missing; put a copy back, or add --new-keys to replace every key")
+                master_key = os.urandom(KEY_BYTES) if new_keys else key_file.read_bytes()
+                build_catalog(built / "catalog.db", dump, master_key, new_keys=new_keys)
             replaced = None if dry_run else _swap(directory, built / "catalog.db", master_key if new_keys else None)
-    del lock
+        if source == file and not dry_run:  # newer ones are no longer held, so none may be the default
+            note_latest(directory, file)
+    except OSError as error:
+        raise from_os_error(error, f"restore {file}") from error
+    finally:
+        del lock
     return Restored(str(file), dump.head.created, str(replaced) if replaced else None)
 
 

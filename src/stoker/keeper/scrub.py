@@ -26,7 +26,7 @@ def scrub(site: Site, states: Sequence[BlockState], *, deep: bool = True) -> int
     for state, verdict in zip(states, inspect(site, states, deep=deep), strict=True):
         chunks = places(state.layout)
         record.damaged += [chunks[index] for index in verdict.damaged if index not in state.damaged]
-        if deep and (verdict.sound or verdict.damaged):
+        if deep:  # even if no node answered, or it would stand at the head of the queue for as long as they are away
             record.sound += [chunks[index] for index in state.damaged if index in verdict.sound and not verdict.lost]
             record.scrubbed.append(state.layout.block)
     site.call(record)

@@ -28,7 +28,9 @@ _BEAT_SECONDS = 10
 _STEADY_SECONDS = 10  # that the nodes must stay as they are before a patrol starts
 _STUCK_SECONDS = 30  # between tries at blocks that could not be repaired, unless the nodes change
 _PATROL_SECONDS = 6 * 3600
-_TIDY_GRACES = 5  # what lists keys or chunks runs only once in so many periods of grace
+# What lists keys, or every chunk, runs only once in so many periods of grace.
+_TIDY_GRACES, _SWEEP_GRACES = 5, 30
+_BLAMELESS_TRIES = 3  # a job that meets an outage is no finding until it has failed this often in a row
 _SCRUB_BLOCKS = 16
 _FEWEST_PACKED = 8
 
@@ -70,7 +72,8 @@ class Keeper:
             ("report to the catalog", self._beat, _BEAT_SECONDS),
             ("repair", self._protect, _TICK_SECONDS),
             ("collect", self._collect, _TICK_SECONDS),
-            ("compact", self._tidy, max(_TICK_SECONDS, _TIDY_GRACES * settings.grace_seconds)),
+            ("expire and compact", self._tidy, max(_TICK_SECONDS, _TIDY_GRACES * settings.grace_seconds)),
+            ("free abandoned chunks", self._sweep, max(_TICK_SECONDS, _SWEEP_GRACES * settings.grace_seconds)),
         ]
         if self._directory and settings.backup_seconds:
             job = partial(keep_schedule, self._site, self._directory, settings)
@@ -80,17 +83,17 @@ class Keeper:
 
     def _repeat(self, name: str, job: Callable[[], bool | None], seconds: float) -> None:
         """A job returns True if it has more to do at once. No error ends it: each is reported, once."""
-        busy = job == self._beat
+        busy, failures = job == self._beat, 0
         while True:
             time.sleep(0 if busy else seconds)
             try:
-                busy = bool(job())
+                busy, failures = bool(job()), 0
                 self._problems.pop(name, None)
             except Exception as error:
-                busy, problem = False, f"the keeper cannot {name}: {error}"[:4096]
-                if self._problems.get(name) != problem:
+                busy, failures, problem = False, failures + 1, f"the keeper cannot {name}: {error}"[:4096]
+                if failures == 1:
                     _log.warning(problem, exc_info=not isinstance(error, StokerError))
-                if not isinstance(error, Unavailable):  # an outage is a finding already
+                if failures >= _BLAMELESS_TRIES or not isinstance(error, Unavailable):
                     self._problems[name] = problem
 
     def _beat(self) -> None:
@@ -108,13 +111,13 @@ class Keeper:
             repairer = Repairer(site)
             started = time.monotonic()
             repairer.mend(self._absent)
-            if repairer.done.failed:
+            if repairer.stuck:
                 self._stuck_at = started
-        patrolling = self._step_patrol()
-        if not self._settings.scrub_seconds or len(site.in_state("down")) == len(site.in_state("up", "down")):
-            return patrolling
-        due = site.call(ListUnscrubbed(self._settings.scrub_seconds, _SCRUB_BLOCKS))
-        return bool(due and scrub(site, due)) or len(due) == _SCRUB_BLOCKS or patrolling
+        due = []
+        if self._settings.scrub_seconds and site.in_state("up"):
+            due = site.call(ListUnscrubbed(self._settings.scrub_seconds, _SCRUB_BLOCKS))
+        found = bool(due and scrub(site, due))
+        return self._step_patrol() or found or len(due) == _SCRUB_BLOCKS
 
     def _step_patrol(self) -> bool:
         """After the nodes change, look over every block for chunks that are missing and codes that could be better."""
@@ -139,10 +142,17 @@ class Keeper:
     def _collect(self) -> None:
         drain(self._site.collector(), self._settings.grace_seconds)
 
+    def _sweep(self) -> None:
+        if not self._site.store.status().restored:
+            self._site.collector().sweep_leases()
+
     def _tidy(self) -> None:
-        site = self._site
-        if not site.store.status().restored:
-            for bucket in living_buckets(site):
+        site, errors = self._site, []
+        for bucket in [] if site.store.status().restored else living_buckets(site):
+            try:
                 expire(site, bucket)
                 compact(site, bucket, self._settings.grace_seconds, _FEWEST_PACKED)
-            site.collector().sweep_leases()
+            except StokerError as error:  # the other buckets still get their turn
+                errors.append(error)
+        if errors:
+            raise errors[0]

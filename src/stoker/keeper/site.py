@@ -41,6 +41,7 @@ class Site:
         self.links = store._connection.nodes()
         self.call = self.session.call
         self.doing = ""  # for a progress line
+        self.unsearched: dict[str, str] = {}  # why, by node, its chunks could not all be listed
         self._leases: dict[bytes, Leases] = {}
         self._nodes: tuple[float, dict[bytes, NodeInfo]] = 0, {}
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from stoker.catalog.blocks import places
 from stoker.catalog.keeper_messages import BlockState, CondemnStrays, FindStrays, GetBlocks, SwapLayout
+from stoker.errors import StokerError
 from stoker.format.checksum import crc32c
 from stoker.format.ids import new_id
 from stoker.format.layout import Layout
 from stoker.keeper.examine import Verdict, examine, glance
-from stoker.keeper.scrub import scrub
 from stoker.keeper.site import Site
 from stoker.node.messages import MAX_BATCH_CHUNKS, ReadHeaders
 from stoker.transport.service import Call
@@ -32,8 +32,15 @@ class _Found:
 
 def unknown_chunks(site: Site, *, condemned: bool = False) -> Iterator[tuple[bytes, dict[bytes, int]]]:
     """Or else the condemned ones. On the nodes that answer: a node, and the sizes of some of them."""
-    reachable = site.in_state("up").difference(site.probe())
-    for node, sizes in site.collector().list_chunks(reachable):
+    for node in site.in_state("up").difference(site.probe()):
+        try:
+            yield from _strays_of(site, node, condemned)
+        except StokerError as error:  # one bad disk must not keep the others from being repaired or checked
+            site.unsearched[node.hex()] = str(error)
+
+
+def _strays_of(site: Site, node: bytes, condemned: bool) -> Iterator[tuple[bytes, dict[bytes, int]]]:
+    for _, sizes in site.collector().list_chunks([node]):
         strays = site.call(FindStrays(node, list(sizes)))
         unknown = iter(strays.condemned if condemned else strays.unknown)
         while batch := {chunk: sizes[chunk] for chunk in itertools.islice(unknown, MAX_BATCH_CHUNKS)}:
@@ -60,8 +67,11 @@ def adopt_strays(site: Site) -> int:
 def _adopt_from(site: Site, *, condemned: bool) -> int:
     found: dict[bytes, list[_Found]] = defaultdict(list)
     for node, sizes in unknown_chunks(site, condemned=condemned):
-        for state, chunk in _of_known_blocks(site, node, list(sizes)):
-            found[state.layout.block].append(chunk)
+        try:
+            for state, chunk in _of_known_blocks(site, node, list(sizes)):
+                found[state.layout.block].append(chunk)
+        except StokerError as error:
+            site.unsearched[node.hex()] = str(error)
     return sum(site.each(lambda item: _adopt(site, *item, only_if_lost=condemned), found.items()))
 
 
@@ -79,13 +89,11 @@ def _adopt(site: Site, block: bytes, found: list[_Found], *, only_if_lost: bool)
         return False
     layouts = [_assemble(now, found, *shape) for shape in {(chunk.k, chunk.m) for chunk in found}]
     best = max((examine(site, state.bucket, layout) for layout in layouts), key=_spare)
-    if _spare(best) <= _spare(now) or best.unreachable - now.unreachable:
+    # The swap condemns chunks whose good pages may be all that there is, so what replaces them must be enough.
+    if len(best.sound) < best.layout.k or _spare(best) <= _spare(now):
         return False
-    if not site.leases(state.bucket).access.call(SwapLayout(state.layout, best.layout, found=True)):
-        return False
-    if best.damaged:
-        scrub(site, [BlockState(state.bucket, best.layout, [], state.orphaned)])
-    return True
+    swap = SwapLayout(state.layout, best.layout, found=True, gaps=tuple(places(best.layout)[i] for i in best.damaged))
+    return site.leases(state.bucket).access.call(swap)
 
 
 def _assemble(now: Verdict, found: list[_Found], k: int, m: int) -> Layout:

@@ -90,8 +90,10 @@ class Node:
         self._clock = clock
 
     def space(self) -> tuple[int, int]:
-        """Free and total bytes. Raises if the directory has been emptied, which ends this node."""
+        """Free and total bytes. Raises if the directory has been emptied or swapped, which ends this node."""
         try:
+            if self.id.hex().encode() not in (self.path / "node.json").read_bytes():
+                raise NotFound(f"{self.path} now holds another node")
             return self._disk.space(self.path / "node.json")
         except OSError as error:
             raise from_os_error(error, f"find the node in {self.path}") from error

@@ -7,7 +7,9 @@ from stoker.client.history import Change, apply_changes, deleted_objects
 from stoker.client.store import Store, bucket_of
 from stoker.client.urls import Url
 from stoker.errors import InvalidInput, NotFound
+from stoker.format.limits import check_key
 from stoker.format.plan import VersionInfo
+from stoker.transfer.objects import select
 from stoker.transfer.place import Summary
 
 
@@ -21,9 +23,15 @@ def versions(bucket: Bucket, url: Url) -> Iterator[VersionInfo]:
 
 def _apply(
     bucket: Bucket, changes: Iterable[Change], summary: Summary, *, dry_run: bool, if_absent: bool = False
-) -> None:
+) -> int:
+    """Returns how many of the changes were deletes."""
+    deleted = 0
+
     def counted() -> Iterator[Change]:
+        nonlocal deleted
         for change in changes:
+            check_key(change.key)
+            deleted += change.after is None
             name = str(Url(bucket.name, change.key))
             summary.done(name if change.after else f"{name}, by deleting it", change.after.size if change.after else 0)
             yield change
@@ -33,13 +41,17 @@ def _apply(
             pass
     else:
         apply_changes(bucket._channel, counted(), if_absent=if_absent)
+    return deleted
 
 
-def restore(store: Store, url: Url, summary: Summary, *, dry_run: bool) -> None:
+def restore(store: Store, url: Url, summary: Summary, *, dry_run: bool) -> int:
+    """Returns how many objects were deleted for it."""
     assert url.snapshot
     bucket = store.bucket(url.bucket)
     with bucket._restoring(url.snapshot, url.key) as changes:
-        _apply(bucket, (change for change in changes if covers(url, change.key)), summary, dry_run=dry_run)
+        if url.key:  # raises for a mistyped folder, and for one that a restore would only delete
+            next(select(bucket.at(url.snapshot), url, "/"))
+        return _apply(bucket, (change for change in changes if covers(url, change.key)), summary, dry_run=dry_run)
 
 
 def clone(store: Store, url: Url, to: Url, summary: Summary, *, dry_run: bool) -> None:
