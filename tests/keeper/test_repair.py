@@ -112,6 +112,18 @@ def test_any_two_nodes_can_be_lost_again_and_again(kept, block):
     assert objects(kept.bucket) == DATA | {"lone": b"three copies"} and kept.fsck().sound
 
 
+def test_disks_that_are_put_back_need_no_repair(kept, block):
+    for number in range(3):
+        kept.node_path(number).rename(kept.path / f"aside-{number}")
+    kept.grow(6)
+    assert kept.repair().failed == 1
+    for number in range(3):
+        shutil.rmtree(kept.node_path(number))
+        (kept.path / f"aside-{number}").rename(kept.node_path(number))
+    kept.reopen()
+    assert_whole(kept)
+
+
 def test_a_node_that_lost_only_its_chunks_takes_them_back(kept, block):
     shutil.rmtree(kept.node_path(2) / "chunks")
     assert kept.repair().repaired == 1 and kept.codes() == {"4+2": 1}

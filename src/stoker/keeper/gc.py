@@ -61,7 +61,9 @@ def collect(site: Site, grace_seconds: float, *, unknown: bool = False, dry_run:
     swept.compacted = sum(compact(site, bucket, grace_seconds) for bucket in living_buckets(site))
     drain(collector, grace_seconds)
     swept.versions, swept.bytes = collector.freed.versions, collector.freed.bytes
-    swept.problems = [f"node {node[:8]}: {problem}" for node, problem in collector.freed.problems.items()]
+    swept.problems = [
+        f"node {node[:8]}: {problem}" for node, problem in (site.unsearched | collector.freed.problems).items()
+    ]
     swept.kept = _kept(site.call(GetGarbage(grace_seconds), _SURVEY_SECONDS))
     return swept
 

@@ -23,9 +23,11 @@ def inspect(site: Site, states: Sequence[BlockState], *, deep: bool) -> list[Ver
 def scrub(site: Site, states: Sequence[BlockState], *, deep: bool = True) -> int:
     """Returns how many chunks were found damaged that were not known to be."""
     record = RecordScrub([], [], [])
-    for state, verdict in zip(states, inspect(site, states, deep=deep), strict=True):
+    verdicts, gone = inspect(site, states, deep=deep), site.in_state("gone")
+    for state, verdict in zip(states, verdicts, strict=True):
         chunks = places(state.layout)
-        record.damaged += [chunks[index] for index in verdict.damaged if index not in state.damaged]
+        found = [chunks[index] for index in verdict.damaged if index not in state.damaged]
+        record.damaged += [place for place in found if place[0] not in gone]  # whose disk may be put back, whole
         if deep:  # even if no node answered, or it would stand at the head of the queue for as long as they are away
             record.sound += [chunks[index] for index in state.damaged if index in verdict.sound and not verdict.lost]
             record.scrubbed.append(state.layout.block)
