@@ -7,14 +7,16 @@ import numpy as np
 import torch
 
 from stoker.client.store import Store
+from stoker.datasets.formats.choose import Options
 from stoker.datasets.samples import Samples
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
     """The samples under `url`, pinned as they are now: later writes and deletes do not change them.
 
-    With format "files" a sample is {"__key__": the key below `url`, "data": bytes}.
-    With "tokens" it is {"tokens": an int64 tensor of `seq_len`}, from raw files of `dtype`.
+    With format "files" a sample is {"__key__": the key below `url`, "data": bytes}, and `labels` adds a "label"
+    that numbers its folder among `classes`. With "tar" it is {"__key__", field: bytes}, and with "jsonl" a line's
+    object. With "tokens" it is {"tokens": an int64 tensor of `seq_len`}; raw files need their `dtype`.
     `store` defaults to `stoker.connect()`.
     """
 
@@ -26,11 +28,13 @@ class Dataset(torch.utils.data.Dataset[Any]):
         *,
         seq_len: int | None = None,
         dtype: object = None,
+        labels: bool = False,
         store: Store | None = None,
     ) -> None:
         self.url = url
         self.transform = transform
-        self._samples = Samples(url, format, seq_len, dtype, store)
+        self._samples = Samples(url, Options(format, seq_len, dtype, bool(labels)), store)
+        self.classes = self._samples.classes
         self.litter = self._samples.litter  # how many objects, such as .DS_Store, are not samples
 
     def __repr__(self) -> str:

@@ -1,0 +1,33 @@
+"""Brace patterns as a shell reads them: `shard-{000..009}.tar` and `{train,extra}.tar`."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from stoker.errors import InvalidInput
+
+_MAX_NAMES = 1_000_000
+
+_GROUP = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{},]*(?:,[^{},]*)+)\}")
+
+
+def fixed_start(pattern: str) -> str:
+    """What all of its names start with. That is the whole pattern if it has no braces."""
+    return _GROUP.split(pattern)[0]
+
+
+def _choices(group: str) -> tuple[Sequence[object], int]:
+    """Its values, and the width that they are padded to."""
+    if "," in group:
+        return group.split(","), 0
+    ends = group.split("..")
+    low, high = sorted(map(int, ends))
+    return range(low, high + 1), max(map(len, ends)) if any(end != str(int(end)) for end in ends) else 0
+
+
+def expand(pattern: str) -> Iterator[str]:
+    parts = [_choices(part) if at % 2 else ([part], 0) for at, part in enumerate(_GROUP.split(pattern))]
+    if math.prod(len(values) for values, _ in parts) > _MAX_NAMES:
+        raise InvalidInput(f"{pattern!r} is past the limit of {_MAX_NAMES:,} names; give their folder instead")
+    return map("".join, itertools.product(*([str(value).zfill(width) for value in values] for values, width in parts)))

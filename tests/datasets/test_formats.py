@@ -1,0 +1,224 @@
+"""Files as people really save them give the same samples as clean ones, and damaged ones are refused by position."""
+
+import gzip
+import io
+import json
+import pickle
+import struct
+import subprocess
+import tarfile
+import unicodedata
+
+import numpy as np
+import pytest
+
+from stoker import InvalidInput, NotFound
+from stoker.datasets.braces import expand
+from stoker.datasets.formats.choose import Options
+from stoker.datasets.samples import Samples
+
+LONG = "d/" + "long é" * 40
+MEMBERS = {"a.jpg": b"A" * 700, "a.cls": b"0", f"{LONG}.jpg": b"B", f"{LONG}.seg.png": b"", "z.jpg": b"Z" * 512}
+SAMPLES = [
+    {"__key__": "a", "jpg": b"A" * 700, "cls": b"0"},
+    {"__key__": LONG, "jpg": b"B", "seg.png": b""},
+    {"__key__": "z", "jpg": b"Z" * 512},
+]
+ROWS = [{"text": "café \u2028 \U0001f600", "n": 2**70}, {"text": "two\nlines", "x": float("inf")}, {}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def read(local):
+    bucket = local.create_bucket("data")
+
+    def read(objects, url="d", **options):
+        bucket.put_many({f"d/{name}": content for name, content in objects.items()})
+        read.samples = samples = pickle.loads(pickle.dumps(Samples(f"stoker://data/{url}", Options(**options), local)))
+        return samples.read(range(len(samples)))
+
+    return read
+
+
+def tar(members, format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            info = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                info.type, info.linkname, content = tarfile.LNKTYPE, content, b""
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return file.getvalue()
+
+
+def renamed(change):
+    return {change(name): content for name, content in MEMBERS.items()}
+
+
+TARS = {
+    "pax": tar(MEMBERS),
+    "gnu": tar(MEMBERS, tarfile.GNU_FORMAT),
+    "dot slash": tar(renamed("./{}".format)),
+    "upper case": tar(renamed(lambda name: name.replace(".jpg", ".JPG"))),
+    "accents apart": tar(renamed(lambda name: unicodedata.normalize("NFD", name))),
+    "joined": tar(list(MEMBERS.items())[:2]) + tar({}) + tar(list(MEMBERS.items())[2:]),
+}
+
+
+@pytest.mark.parametrize("kind", TARS)
+def test_tars(read, kind):
+    assert read({"0.TAR": TARS[kind], "README.md": b"", "0_stats.json": b"{}"}) == SAMPLES
+
+
+def test_a_tar_from_the_real_program_with_litter(read, tmp_path):
+    for name, content in (MEMBERS | {"d/._a.jpg": b"x", "d/.DS_Store": b"x", "LICENSE": b""}).items():
+        (file := tmp_path / "in" / name.replace(LONG, LONG[:150])).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+    found = read({"0.tar": subprocess.check_output(["tar", "-c", "--sort=name", "-C", tmp_path / "in", "."])})
+    assert found == [SAMPLES[0], SAMPLES[1] | {"__key__": LONG[:150]}, SAMPLES[2]] and read.samples.litter == 3
+
+
+def test_a_tar_cut_anywhere_is_refused(read):
+    whole = tar(MEMBERS)
+    for length in [*range(0, len(whole.rstrip(b"\0")) + 512, 128), 1, 1537]:
+        with pytest.raises(InvalidInput, match=r"'d/0.tar' is (cut short|not a whole tar)"):
+            read({"0.tar": whole[:length]})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (tar({"a.jpg": b"", "b.jpg": b"", "a.cls": b""}), r"'a.cls' is not next to"),
+        (tar([("a.jpg", b""), ("a.JPG", b"")]), "a second 'jpg'"),
+        (tar({"a.jpg": b"", "b.jpg": "a.jpg"}), "'b.jpg' is a link"),
+        (tar({"caf\udce9.jpg": b""}, tarfile.GNU_FORMAT), "not UTF-8"),
+        (tar(MEMBERS)[:1600], r"at byte 1,536, after the member 'a.jpg'"),
+        (tar(MEMBERS)[:1536] + b"x" + tar(MEMBERS)[1537:], r"damaged header at byte 1,536, after the member 'a.jpg'"),
+        (tar(MEMBERS)[:1536] + bytes(512) + tar(MEMBERS)[2048:], "has zeros"),
+        (tar(MEMBERS)[:1536] + bytes(1024) + tar(MEMBERS)[2560:], "has zeros"),
+        (tar(MEMBERS) + b"junk" * 200, "damaged header at byte 10,240"),
+        (gzip.compress(tar(MEMBERS)), "compressed with gzip"),
+        (tar({"README": b""}), "has a sample"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_tars(read, content, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        read({"0.tar": content})
+
+
+def test_braces(read):
+    shards = {f"s-{number:02}.tar": tar({f"{number}.x": b""}) for number in range(12)}
+    assert [sample["__key__"] for sample in read(shards, "d/s-{08..10}.tar")] == ["8", "9", "10"]
+    with pytest.raises(NotFound, match=r"d/s-12\.tar"):
+        read({}, "d/s-{10..12}.tar")
+    assert len(read({"{1..2}.tar": shards["s-00.tar"]}, "d/{1..2}.tar")) == 1
+    assert list(expand("{a,}{9..10}{x}")) == ["a9{x}", "a10{x}", "9{x}", "10{x}"]
+    with pytest.raises(InvalidInput, match="limit"):
+        expand("{0..99999999999}")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES.encode(),
+        LINES.rstrip().encode("utf-8-sig"),
+        LINES.replace("\n", "\r\n \r\n").encode(),
+        LINES.replace("\n", "\r").encode(),
+        LINES.replace("\n", "\r\n").encode("utf-16"),
+        ("\ufeff" + LINES).encode("utf-16-be"),
+        LINES.encode("utf-32"),
+        b"".join((line + "\n").encode("utf-8-sig") for line in LINES.split("\n")),
+    ],
+    ids=["clean", "mark", "crlf", "cr", "utf-16", "big-endian", "utf-32", "joined"],
+)
+def test_json_lines(read, content):
+    assert read({"a.JSONL": content, "b.jsonl": b"", "c.ndjson": content}) == ROWS * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{}\n\n{"cut": "he', r"line 3 of 'd/a.jsonl' is not a JSON object \(Unterminated"),
+        (b'{\n  "pretty": 1\n}', "line 1 .* one whole object on each line"),
+        (b"{}\n[1]", "line 2 .* another kind"),
+        (b"{}{}", "line 1 .* column 3"),
+        ('{}\n{"a": "café"}'.encode("cp1252"), "line 2 .* not UTF-8"),
+        (b"[" * 100_000, "line 1"),
+        (gzip.compress(b"{}"), "compressed"),
+        (b"\n", "blank"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_json_lines(read, content, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        read({"a.jsonl": content})
+
+
+def test_a_compressed_shard_among_others_is_not_skipped(read):
+    with pytest.raises(InvalidInput, match=r"b\.jsonl\.gz' is compressed"):
+        read({"a.jsonl": b"{}", "b.jsonl.gz": gzip.compress(b"{}")})
+
+
+@pytest.mark.parametrize(
+    "others", [{"a.jpg": b""}, {"a.tar": tar(MEMBERS)}, {f"{number}.json": b"{}" for number in range(9)}]
+)
+def test_a_mixture_must_name_its_format(read, others):
+    with pytest.raises(InvalidInput, match="may hold many samples"):
+        read({"metadata.jsonl": b"{}"} | others)
+    assert read({}, format="jsonl") == [{}] and read.samples.litter == len(others)
+    assert len(read({}, format="files")) == 1 + len(others)
+
+
+def test_labels(read):
+    apart = unicodedata.normalize("NFD", "été")
+    found = read({"z/deep/1.jpg": b"", "été/2.jpg": b"", f"{apart}/3.jpg": b"", ".DS_Store": b""}, labels=True)
+    assert read.samples.classes == ["z", "été"] and [sample["label"] for sample in found] == [1, 0, 1]
+    with pytest.raises(InvalidInput, match=r"'d/loose.jpg' is in no folder"):
+        read({"loose.jpg": b""}, labels=True)
+
+
+def llmc(magic, version, tokens):
+    return struct.pack("<iii", magic, version, len(tokens)).ljust(1024, b"\0") + tokens.tobytes()
+
+
+def megatron(code, tokens, lengths):
+    offsets = np.cumsum([0, *lengths[:-1]], dtype="<i8") * tokens.itemsize
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
+    documents = np.arange(len(lengths) + 1, dtype="<i8")
+    return {"t.bin": tokens.tobytes(), "t.idx": head + b"".join(map(bytes, (np.int32(lengths), offsets, documents)))}
+
+
+SMALL, LARGE = np.arange(7, dtype="<u2"), np.arange(7, dtype="<u4") + 70_000
+
+
+@pytest.mark.parametrize("url", ["d", "d/t.bin"])
+@pytest.mark.parametrize(
+    ("objects", "tokens"),
+    [
+        ({"t.bin": llmc(20240520, 1, SMALL)}, SMALL),
+        ({"t.bin": llmc(20240801, 7, LARGE)}, LARGE),
+        (megatron(8, SMALL, [2, 5]), SMALL),
+        (megatron(4, LARGE, [6, 1]), LARGE),
+    ],
+)
+def test_token_files_that_say_their_own_type(read, objects, tokens, url):
+    assert [sample["tokens"].tolist() for sample in read(objects, url, seq_len=3)] == tokens[:6].reshape(2, 3).tolist()
+    assert read.samples.litter == 0
+
+
+@pytest.mark.parametrize(
+    ("objects", "options", "cause"),
+    [
+        ({"t.bin": llmc(20240801, 7, LARGE)}, {"dtype": "uint16"}, "are uint32, not uint16"),
+        (megatron(4, LARGE, [7]), {"dtype": "uint16"}, "are int32, not uint16"),
+        ({"t.bin": llmc(20240520, 1, SMALL)[:-2]}, {}, "has 1,036 bytes, but its llm.c header says 1,038"),
+        (megatron(8, SMALL, [2, 6]), {}, r"has 14 bytes, but 'd/t.idx' says 16"),
+        (megatron(7, LARGE, [7]), {}, "integer tokens"),
+        ({"t.bin": SMALL, "t.idx": megatron(8, SMALL, [7])["t.idx"][:40]}, {}, "copy it again"),
+        ({"a.bin": llmc(20240520, 1, SMALL), "b.bin": llmc(20240801, 7, LARGE)}, {}, "keep them apart"),
+    ],
+)
+def test_bad_token_files(read, objects, options, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        read(objects, seq_len=3, **options)
