@@ -89,7 +89,8 @@ def test_doctor(kept, bucket, monkeypatch):
     Path(data("catalog", "backup")["path"]).write_bytes(b"STKB\1 cut short")
     assert "is damaged" in failure("doctor")
     kept.unplug(0)
-    assert "is down" in failure("doctor")
+    found = subprocess.run([*STOKER, "doctor"], capture_output=True, text=True)
+    assert found.returncode == 1 and "is down" in found.stdout
     monkeypatch.setenv("STOKER_STORE", "tcp://127.0.0.1:1")
     assert "STOKER_ACCESS_KEY" in failure("doctor")
 
