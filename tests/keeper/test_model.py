@@ -56,7 +56,7 @@ class Machine(RuleBasedStateMachine):
         self.kept = Kept(self.folder / "store", shares=shares, compression=compression)
         self.bucket = self.kept.bucket
         self.model, self.snapshots, self.pins, self.backup = {}, {}, [], None
-        self.hurt, self.unplugged = set(), set()
+        self.hurt, self.unplugged, self.restored = set(), set(), False
         self.put_many(first)
 
     def existing(self, pick):
@@ -147,8 +147,8 @@ class Machine(RuleBasedStateMachine):
 
     # Faults, on at most M nodes between two repairs
 
-    @rule(node=st.integers(0, 5), how=st.sampled_from(["wipe", "unplug", "corrupt"]))
-    def hurt_node(self, node, how):
+    @rule(node=st.integers(0, 5), how=st.sampled_from(["wipe", "unplug", "corrupt"]), then_repair=st.booleans())
+    def hurt_node(self, node, how, then_repair):
         if len(self.hurt | {node}) > M or node in self.unplugged:
             return
         self.hurt.add(node)
@@ -161,12 +161,17 @@ class Machine(RuleBasedStateMachine):
         else:
             self.unplugged.add(node)
             self.kept.unplug(node)
+        if then_repair:
+            self.every_view_agrees()
+            self.repair()
 
     @precondition(lambda self: self.unplugged)
-    @rule()
-    def plug_in(self):
+    @rule(then_repair=st.booleans())
+    def plug_in(self, then_repair):
         self.kept.plug_in(*self.unplugged)
         self.unplugged = set()
+        if then_repair:
+            self.repair()
 
     # The keeper
 
@@ -182,7 +187,7 @@ class Machine(RuleBasedStateMachine):
         swept = self.kept.gc()
         seen.update(collected=swept.versions, compacted=swept.compacted)
 
-    @precondition(lambda self: not self.hurt)
+    @precondition(lambda self: self.model and not self.hurt)
     @rule()
     def back_up_or_restore(self):
         if self.backup is None:
@@ -192,6 +197,7 @@ class Machine(RuleBasedStateMachine):
         self.kept.store.close()
         restore_backup(self.kept.path, Path(info.path))
         self.kept.reopen()
+        self.restored = True
         seen.update(catalogs=1, adopted=adopt_strays(self.kept.site))
         assert self.kept.fsck().sound and confirm_restore(self.kept.store)
 
@@ -205,11 +211,11 @@ class Machine(RuleBasedStateMachine):
         if not hasattr(self, "kept"):
             return
         try:
-            self.plug_in()
+            self.plug_in(then_repair=False)
             self.kept.store.delete_bucket("b", force=True)
             release_backups(self.kept.store, [info.id for info in retained_backups(self.kept.store)], dry_run=False)
             self.kept.ahead = LEASE_SECONDS + 1
-            self.kept.gc(unknown=seen["catalogs"] > 0)
+            self.kept.gc(unknown=self.restored)
             assert not self.kept.files()
         finally:
             self.kept.store.close()
@@ -217,7 +223,7 @@ class Machine(RuleBasedStateMachine):
 
 
 def test_the_store_agrees_with_a_dict():
-    chosen = settings(max_examples=40, stateful_step_count=50, suppress_health_check=list(HealthCheck))
+    chosen = settings(max_examples=80, stateful_step_count=50, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(Machine, settings=chosen)
     print(seen)
     for event in "wipe unplug corrupt repaired reencoded collected compacted restored catalogs".split():  # noqa: SIM905
