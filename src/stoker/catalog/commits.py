@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from stoker.catalog.blocks import add_blocks, check_new_blocks
+from stoker.catalog.blocks import add_blocks, check_new_blocks, encode
 from stoker.catalog.context import Context
 from stoker.catalog.messages import Commit, CommitGroup, Delete, Put, Receipt
 from stoker.catalog.plans import plan_range
@@ -25,8 +25,6 @@ from stoker.format.plan import PLAN_PAGE_BYTES, Source
 from stoker.transport.wire import Failure
 
 RECEIPT_SECONDS = 3600
-
-_encode = msgspec.msgpack.Encoder().encode
 
 
 def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
@@ -56,7 +54,7 @@ def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
     context.run("DELETE FROM receipts WHERE time < ?", context.now - RECEIPT_SECONDS)
     context.db.executemany(
         "INSERT INTO receipts VALUES (?, ?, ?, ?)",
-        [(c.id, bucket, context.now, _encode(r)) for c, r in zip(request.commits, receipts, strict=True)],
+        [(c.id, bucket, context.now, encode(r)) for c, r in zip(request.commits, receipts, strict=True)],
     )
     return receipts
 
@@ -149,13 +147,13 @@ class _Change:
                     f"{change.key!r} is in too many pieces, past the extent limit of {limits.MAX_PAGE_EXTENTS:,} in "
                     f"a GiB or {limits.MAX_COMMIT_EXTENTS:,} in a commit; write its bytes anew"
                 )
-            self._extents.append((version, size, getattr(extent, "block", None), _encode(extent)))
+            self._extents.append((version, size, getattr(extent, "block", None), encode(extent)))
             size += extent.length
         limits.check_object_size(change.key, size)
         attributes = None
         if change.attributes:
             limits.check_metadata(change.attributes.metadata)
-            attributes = _encode(change.attributes)
+            attributes = encode(change.attributes)
         self._versions.append((self._space, key, self.sequence, version, size, now, change.crc32c, attributes))
         self._objects += 1
         self._bytes += size

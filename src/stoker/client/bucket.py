@@ -131,9 +131,7 @@ class Bucket(View):
     ) -> Any:
         """A file: "rb" is seekable and stays with one version; "wb" streams, and commits on a clean close."""
         if mode == "rb" and not (if_absent or if_version or metadata):
-            check_key(key)
-            pin = self._try_pin(key) if version is None else self._at_version(key, version)._pin
-            return self._open(key, pin)
+            return super().open(key) if version is None else self._open(key, self._at_version(key, version)._pin)
         if mode != "wb" or version is not None:
             raise InvalidInput(
                 f"cannot open with mode {mode!r}; use 'rb' (which alone takes a version), or 'wb' (which alone takes "

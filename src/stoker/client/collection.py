@@ -27,7 +27,6 @@ _SHARE_VERSIONS = 4096
 @dataclass
 class Freed:
     versions: int = 0
-    chunks: int = 0
     bytes: int = 0
     problems: dict[str, str] = field(default_factory=dict)  # by node; each such node is left alone from then on
 
@@ -61,7 +60,6 @@ class Collector:
                 self.freed.bytes += warrant.chunk_bytes
         if deleted:
             self._session.call(keeping.ForgetChunks(deleted))
-        self.freed.chunks += len(deleted)
         return any(len(warrant.chunks) == MAX_BATCH_CHUNKS for warrant in warrants)
 
     def sweep_leases(self, *, briefly: bool = False) -> None:

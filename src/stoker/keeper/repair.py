@@ -4,9 +4,10 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from stoker.catalog.keeper_messages import BlockState, ListEndangered, ListKeptBuckets
+from stoker.catalog.keeper_messages import BlockState, ListEndangered
 from stoker.errors import StokerError
 from stoker.keeper import remedy
+from stoker.keeper.gc import living_buckets
 from stoker.keeper.move import move_block
 from stoker.keeper.scrub import scrub
 from stoker.keeper.site import PAGE_BLOCKS, Site
@@ -69,7 +70,7 @@ class Repairer:
 
     def reshape(self, states: Sequence[BlockState]) -> None:
         site = self._site
-        codes = {bucket.id: bucket.code for bucket in site.call(ListKeptBuckets()) if bucket.name}
+        codes = {bucket.id: bucket.code for bucket in living_buckets(site)}
         nodes = list(site.nodes().values())
         moves = [
             (state, chosen)

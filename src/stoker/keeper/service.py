@@ -143,8 +143,7 @@ class Keeper:
         drain(self._site.collector(), self._settings.grace_seconds)
 
     def _sweep(self) -> None:
-        if not self._site.store.status().restored:
-            self._site.collector().sweep_leases()
+        self._site.collector().sweep_leases()  # a restored catalog ends no lease until it is confirmed
 
     def _tidy(self) -> None:
         site, errors = self._site, []

@@ -1,10 +1,8 @@
 """The store as a pass sees it: the catalog, the nodes, a way into every bucket, and a budget."""
 
-import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
@@ -88,13 +86,8 @@ class Site:
 
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Like `map`, a few at a time. They start in order."""
-        items = iter(items)
         with ThreadPoolExecutor(_THREADS, "stoker-keeper") as pool:
-            running: deque[Future[R]] = deque(pool.submit(work, item) for item in itertools.islice(items, _THREADS))
-            while running:
-                result = running.popleft().result()
-                running.extend(pool.submit(work, item) for item in itertools.islice(items, 1))
-                yield result
+            yield from pool.map(work, items)
 
 
 def local_directory(store: Store) -> StoreDirectory:

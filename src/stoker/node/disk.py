@@ -5,9 +5,8 @@ import fcntl
 import os
 from pathlib import Path
 
-from stoker.transport.service import OpenFile
+from stoker.transport.service import SECTOR_BYTES, OpenFile
 
-_SECTOR_BYTES = 4096
 _DIRECT_BYTES = 256 * 1024  # from here on, filling the page cache costs more than the write itself
 
 
@@ -20,7 +19,7 @@ class Disk:
         """Write a whole new file. Large page-aligned data goes around the page cache where that is allowed."""
         done = 0
         if len(data) >= _DIRECT_BYTES:
-            done = self._write_direct(file, data[: len(data) // _SECTOR_BYTES * _SECTOR_BYTES])
+            done = self._write_direct(file, data[: len(data) // SECTOR_BYTES * SECTOR_BYTES])
         while done < len(data):
             done += os.pwrite(file.fd, data[done:], done)
 

@@ -15,7 +15,7 @@ R = TypeVar("R")
 NO_PAYLOAD = memoryview(b"")
 DIRECT_BYTES = 2 * 2**20  # a good size for the buffer of a DirectFile
 
-_SECTOR_BYTES = 4096
+SECTOR_BYTES = 4096
 # What decoding a body can raise. InvalidInput comes from a struct that checks itself.
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidInput)
 
@@ -50,9 +50,9 @@ class DirectFile(OpenFile):
     def pieces(self, offset: int, length: int, buffer: memoryview) -> Iterator[memoryview]:
         """A range, a piece at a time. Each lies in `buffer`, which must be page-aligned, until the next is wanted."""
         while length:
-            skip = offset % _SECTOR_BYTES
+            skip = offset % SECTOR_BYTES
             count = min(length, len(buffer) - skip)
-            read_range(self, offset - skip, buffer[: -(-(skip + count) // _SECTOR_BYTES) * _SECTOR_BYTES])
+            read_range(self, offset - skip, buffer[: -(-(skip + count) // SECTOR_BYTES) * SECTOR_BYTES])
             yield buffer[skip : skip + count]
             offset, length = offset + count, length - count
 
