@@ -17,7 +17,7 @@ from stoker.client.process import this_process
 from stoker.format.ids import new_stem
 from stoker.keeper import gc
 from stoker.keeper.site import Site
-from stoker.node.messages import DeleteChunks, ListChunks, ReadChunks, WriteChunk
+from stoker.node.messages import SHARDS, DeleteChunks, ListChunks, ReadChunks, WriteChunk
 from tests.support.kept import Kept, Killed, fail, objects, once
 from tests.support.proxy import Proxy
 from tests.support.stores import KiB, MiB, eventually, noise
@@ -492,7 +492,8 @@ def test_expiry(kept):
     assert bucket.undelete("tmp/old").size == 3
 
 
-def test_with_no_keeper_deleting_calls_collect(tmp_path):
+def test_with_no_keeper_deleting_calls_collect(tmp_path, monkeypatch):
+    monkeypatch.setattr("stoker.node.chunks.crc32c", lambda _: SHARDS - 1)  # chunks go where a sweep looks last
     kept = Kept(tmp_path, nodes=1, shares=True)
     for turn in range(10):
         kept.bucket.put("checkpoint", noise(2 * MiB, turn))
@@ -503,8 +504,10 @@ def test_with_no_keeper_deleting_calls_collect(tmp_path):
     kept.bucket.delete_snapshot("s")
     assert not kept.files()
 
+    kept.bucket.put("checkpoint", b"")  # only a put that replaces something collects
     half_written(kept)
-    for turn in range(18):  # notice, and then a sixteenth of the shards each time
+    for turn in range(18):  # notice, a sixteenth of the shards each time, and the deletion
+        assert len(kept.files()) > 1
         kept.ahead += LEASE_SECONDS + 1
         kept.reopen()
         kept.bucket.put("checkpoint", noise(2 * MiB, turn))
