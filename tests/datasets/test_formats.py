@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 
 from stoker import InvalidInput, NotFound
-from stoker.datasets.braces import expand
-from stoker.datasets.formats.choose import Options
-from stoker.datasets.samples import Samples
+from stoker.datasets import Dataset
+from stoker.datasets.storage.braces import expand
 
 LONG = "d/" + "long é" * 40
 MEMBERS = {"a.jpg": b"A" * 700, "a.cls": b"0", f"{LONG}.jpg": b"B", f"{LONG}.seg.png": b"", "z.jpg": b"Z" * 512}
@@ -34,8 +33,8 @@ def read(local):
 
     def read(objects, url="d", **options):
         bucket.put_many({f"d/{name}": content for name, content in objects.items()})
-        read.samples = samples = pickle.loads(pickle.dumps(Samples(f"stoker://data/{url}", Options(**options), local)))
-        return samples.read(range(len(samples)))
+        read.samples = samples = pickle.loads(pickle.dumps(Dataset(f"stoker://data/{url}", **options)))
+        return samples.__getitems__(range(len(samples)))
 
     return read
 

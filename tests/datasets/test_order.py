@@ -3,7 +3,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.datasets.order import Schedule, shuffled
+from stoker.datasets.order import shuffled
+from stoker.datasets.schedule import Schedule
 
 
 @given(st.integers(1, 3000), st.integers(), st.integers(0, 5))
@@ -23,8 +24,8 @@ def test_every_sample_is_as_likely_in_every_place():
 
 @given(st.integers(1, 100), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3))
 def test_ranks_get_as_many_batches_and_each_sample_once(count, ranks, micro, turns):
-    schedules = [Schedule(count, ranks * micro * turns, micro, 0, True, False, rank, ranks) for rank in range(ranks)]
+    schedules = [Schedule(count, ranks * micro * turns, micro, False, rank, ranks) for rank in range(ranks)]
     slots = [list(schedule.slots(0, 0)) for schedule in schedules]
     assert {len(own) for own in slots} == {len(schedules[0])}
     assert len({tuple(slot.consumed for slot in own) for own in slots}) == 1
-    assert sorted(n for own in slots for slot in own for n in schedules[0].samples(slot)) == list(range(count))
+    assert sorted(n for own in slots for slot in own for n in slot.positions) == list(range(count))

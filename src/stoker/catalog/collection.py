@@ -3,7 +3,7 @@
 - A version goes only when it is dead, no hold covers it, and its history and grace have passed.
 - A block is condemned only when no extent refers to it and no backup holds it.
 - A lease or pin ends only when it has expired, has been noticed to, and has still not been renewed: a writer
-  that slept through its expiry gets the time between the two to wake up in.
+  that slept through its expiry gets the time between the two to wake up in. A pin also outlasts its owner.
 """
 
 from contextlib import closing
@@ -13,10 +13,11 @@ from stoker.catalog.blocks import SMALL_BLOCK_BYTES, condemn_chunks, decode_layo
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.garbage import Retention, grace_for
-from stoker.catalog.holds import delete_holds
+from stoker.catalog.holds import OWNERLESS, delete_holds
 from stoker.catalog.keeper_messages import Collect, Collected, DeleteBackup
 from stoker.catalog.nodes import RETURN_SECONDS
 from stoker.catalog.schema import LIVE
+from stoker.catalog.stamps import UNSTAMPED
 from stoker.catalog.uploads import end_upload
 from stoker.format.ids import STEM_BYTES
 from stoker.format.layout import Layout
@@ -44,11 +45,12 @@ def _end_lapsed(context: Context, notice_seconds: float) -> None:
     now = context.now
     for table in ("leases", "holds"):
         context.run(f"UPDATE {table} SET lapsed = ? WHERE expires <= ? AND lapsed IS NULL", now, now)
-    delete_holds(context, "lapsed <= ?", now - notice_seconds)
+    delete_holds(context, f"lapsed <= ? AND {OWNERLESS}", now - notice_seconds)
     context.run("UPDATE leases SET ended = TRUE WHERE NOT ended AND lapsed <= ?", now - notice_seconds)
     for upload, sequence in context.rows(
-        """SELECT uploads.id, sequence FROM uploads JOIN buckets ON buckets.id = bucket WHERE NOT ended AND (
-            buckets.name IS NULL OR (lease IS NOT NULL AND lease NOT IN (SELECT id FROM leases WHERE NOT ended)))"""
+        f"""SELECT uploads.id, sequence FROM uploads JOIN buckets ON buckets.id = bucket WHERE NOT ended AND (
+            buckets.name IS NULL OR (lease IS NOT NULL AND lease NOT IN (SELECT id FROM leases WHERE NOT ended))
+            OR (annex AND {UNSTAMPED.format("uploads.id")}))"""
     ):
         end_upload(context, upload, sequence + 1)
     for (backup,) in context.rows(

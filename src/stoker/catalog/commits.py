@@ -16,6 +16,7 @@ from stoker.catalog.context import Context
 from stoker.catalog.messages import Commit, CommitGroup, Delete, Put, Receipt
 from stoker.catalog.plans import plan_range
 from stoker.catalog.schema import LIVE
+from stoker.catalog.stamps import drop_changed
 from stoker.catalog.uploads import end_upload, space_of
 from stoker.errors import Conflict, InvalidInput, NotFound, OutcomeUnknown, StokerError
 from stoker.format import limits
@@ -88,7 +89,8 @@ class _Change:
         limits.check_transaction_size(len(commit.changes))
         last_change = {change.key.encode(): serial for serial, change in enumerate(commit.changes)}
         self._published = self._take_parts(last_change) if commit.ends else []
-        self._replaced = self._check_conditions([*last_change, *self._published])
+        self._changed = [*last_change, *self._published]
+        self._replaced = self._check_conditions(self._changed)
         for key, serial in last_change.items():
             self._prepare(key, derive(commit.id, serial), commit.changes[serial])
 
@@ -194,6 +196,8 @@ class _Change:
         db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?)", self._extents)
         if self._commit.ends:
             self._end_upload(self._commit.ends)
+        if not self._commit.into:
+            drop_changed(context, self._changed)
         gained = (0, 0) if self._commit.into else (self._objects, self._bytes)
         context.run(
             "UPDATE buckets SET sequence = ?, objects = objects + ?, bytes = bytes + ? WHERE id = ?",

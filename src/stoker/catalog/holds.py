@@ -13,10 +13,13 @@ from stoker.catalog.messages import (
     SnapshotInfo,
 )
 from stoker.catalog.schema import LIVE
+from stoker.catalog.stamps import sequence_of, stamp_now
 from stoker.errors import Conflict, NotFound
 from stoker.format.limits import check_prefix, check_snapshot_name
 
 PIN_SECONDS = 3600
+
+OWNERLESS = "NOT EXISTS (SELECT 1 FROM versions WHERE space = owner_bucket AND key = owner_key)"
 
 _ENDED = "the snapshot has been deleted, or the pin released; open the data again"
 
@@ -31,13 +34,25 @@ def scope(context: Context, hold: bytes | None) -> tuple[int, bytes]:
     return row[0], row[1]
 
 
-def _insert(context: Context, id: bytes, name: str | None, prefix: bytes, sequence: int) -> None:
+def _insert(context: Context, id: bytes, name: str | None, prefix: bytes, sequence: int, stamp: bytes | None) -> None:
     """Add a hold, unless this is a repeat."""
     claims = context.claims
     if not context.row("SELECT 1 FROM holds WHERE id = ?", id):
         expires = None if name else context.now + PIN_SECONDS
-        row = id, claims.bucket, name, prefix, sequence, claims.access_key, context.now, expires
-        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)", *row)
+        row = id, claims.bucket, name, prefix, sequence, claims.access_key, context.now, expires, stamp
+        context.run("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, ?, NULL, NULL)", *row)
+
+
+def _find(context: Context, condition: str, value: object) -> Hold | None:
+    sql = f"SELECT id, sequence, prefix, stamp FROM holds WHERE bucket = ? AND {condition}"
+    row = context.row(sql, context.claims.bucket, value)
+    return Hold(row[0], row[1], row[2].decode(), row[3]) if row else None
+
+
+def _by_id(context: Context, id: bytes) -> Hold:
+    if not (hold := _find(context, "id = ?", id)):
+        raise NotFound(_ENDED)
+    return hold
 
 
 def delete_holds(context: Context, condition: str, *parameters: object) -> None:
@@ -61,17 +76,16 @@ def create_snapshot(context: Context, request: CreateSnapshot) -> SnapshotInfo:
     check_prefix(request.prefix)
     if _snapshots(context, "name = ? AND id != ?", request.name, request.id):
         raise Conflict(f"the snapshot {request.name!r} exists; choose another name, or delete it first")
-    _insert(context, request.id, request.name, request.prefix.encode(), context.sequence())
+    prefix = request.prefix.encode()
+    sequence = sequence_of(context, request.stamp, prefix) if request.stamp else context.sequence()
+    _insert(context, request.id, request.name, prefix, sequence, request.stamp or stamp_now(context, prefix))
     return _snapshots(context, "name = ?", request.name)[0]
 
 
 def find_snapshot(context: Context, request: FindSnapshot) -> Hold:
-    row = context.row(
-        "SELECT id, sequence, prefix FROM holds WHERE bucket = ? AND name = ?", context.claims.bucket, request.name
-    )
-    if row is None:
+    if not (hold := _find(context, "name = ?", request.name)):
         raise NotFound(f"there is no snapshot {request.name!r}; check the name")
-    return Hold(row[0], row[1], row[2].decode())
+    return hold
 
 
 def list_snapshots(context: Context, request: ListSnapshots) -> list[SnapshotInfo]:
@@ -84,16 +98,26 @@ def delete_snapshot(context: Context, request: DeleteSnapshot) -> None:
 
 def create_pin(context: Context, request: CreatePin) -> Hold:
     check_prefix(request.prefix)
-    sequence, outer = scope(context, request.within) if request.within else (context.sequence(), b"")
-    prefix = request.prefix.encode()
+    prefix, sequence, stamp = request.prefix.encode(), context.sequence(), None
     if request.version:
         wanted = request.version, context.claims.bucket, prefix
         if not (row := context.row("SELECT born FROM versions WHERE id = ? AND space = ? AND key = ?", *wanted)):
             raise NotFound(f"{request.prefix!r} has no version {request.version.hex()}; see `stoker ls --versions`")
         (sequence,) = row
-    # It must not seem to hold what the outer hold has let go.
-    _insert(context, request.id, None, prefix if prefix.startswith(outer) else outer, sequence)
-    return Hold(request.id, scope(context, request.id)[0])
+    elif isinstance(request.stamp, bytes):
+        sequence, stamp = sequence_of(context, request.stamp, prefix), request.stamp
+    elif request.within:
+        outer = _by_id(context, request.within)
+        sequence, stamp = outer.sequence, outer.stamp
+        if not request.prefix.startswith(outer.prefix):  # it must not seem to hold what the outer hold has let go
+            prefix = outer.prefix.encode()
+    elif request.stamp:
+        stamp = stamp_now(context, prefix)
+    _insert(context, request.id, None, prefix, sequence, stamp)
+    if request.owner:
+        owner = request.owner[0], request.owner[1].encode(), request.id, context.claims.bucket
+        context.run("UPDATE holds SET owner_bucket = ?, owner_key = ? WHERE id = ? AND bucket = ?", *owner)
+    return _by_id(context, request.id)
 
 
 def renew_pin(context: Context, request: RenewPin) -> None:
@@ -105,5 +129,7 @@ def renew_pin(context: Context, request: RenewPin) -> None:
 
 
 def release_pin(context: Context, request: ReleasePin) -> None:
+    own = "id = ? AND bucket = ? AND access_key = ? AND name IS NULL"
     row = request.id, context.claims.bucket, context.claims.access_key
-    delete_holds(context, "id = ? AND bucket = ? AND access_key = ? AND name IS NULL", *row)
+    delete_holds(context, f"{own} AND {OWNERLESS}", *row)
+    context.run(f"UPDATE holds SET expires = 0, lapsed = 0 WHERE {own}", *row)  # so it ends with its owner

@@ -11,13 +11,12 @@ from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.holds import scope
 from stoker.catalog.messages import MAX_BATCH_KEYS, History, Listing, ListObjects, ListVersions, Stat
+from stoker.catalog.schema import PAST
 from stoker.catalog.uploads import space_of
 from stoker.format.plan import Attributes, ObjectInfo, VersionInfo
 
 _SELECT = """SELECT key, size, id, modified, crc32c, attributes FROM versions
     WHERE space = ? AND died > ? AND born <= ? AND size IS NOT NULL"""
-
-_PAST = b"\xff"  # in no UTF-8, so prefix + _PAST sorts after every key under the prefix
 
 _decode_attributes = msgspec.msgpack.Decoder(Attributes).decode
 
@@ -47,12 +46,12 @@ def list_objects(context: Context, request: ListObjects) -> Listing:
         return key[: at + len(delimiter)] if at >= 0 else None
 
     def rows_from(low: bytes, limit: int) -> Any:
-        bounds = max(low, prefix, held), min(prefix + _PAST, held + _PAST)
+        bounds = max(low, prefix, held), min(prefix + PAST, held + PAST)
         sql = _SELECT + " AND key >= ? AND key < ? ORDER BY key LIMIT ?"
         return closing(context.db.execute(sql, (space, sequence, sequence, *bounds, limit)))
 
     entries: list[ObjectInfo | str] = []
-    low: bytes | None = common + _PAST if (common := common_prefix(after)) else after + b"\0"
+    low: bytes | None = common + PAST if (common := common_prefix(after)) else after + b"\0"
     while low and len(entries) <= request.limit:
         with rows_from(low, request.limit + 1 - len(entries)) as rows:
             low = None
@@ -61,7 +60,7 @@ def list_objects(context: Context, request: ListObjects) -> Listing:
             for row in rows:
                 if common := common_prefix(row[0]):  # seek past it, however many keys are under it
                     entries.append(common.decode())
-                    low = common + _PAST
+                    low = common + PAST
                     break
                 entries += _infos([row])
     return Listing(entries[: request.limit], len(entries) > request.limit, context.sequence())
@@ -74,7 +73,7 @@ def list_versions(context: Context, request: ListVersions) -> History:
         """SELECT key, size, id, modified, crc32c, attributes, ended, born FROM versions
         WHERE space = ? AND key >= ? AND key < ? AND (key > ? OR born > ?) AND size IS NOT NULL
         AND (ended IS NULL OR (? AND ended > ?)) ORDER BY key, died LIMIT ?""",
-        *(bucket, max(prefix, after), prefix + (b"\0" if request.whole_key else _PAST), after, request.after[1]),
+        *(bucket, max(prefix, after), prefix + (b"\0" if request.whole_key else PAST), after, request.after[1]),
         *(history > 0, context.now - history, MAX_BATCH_KEYS),
     )
     infos = _infos(row[:6] for row in rows)

@@ -213,13 +213,15 @@ class SnapshotInfo(Struct, frozen=True):
 class Hold(Struct, array_like=True, frozen=True):
     id: Id
     sequence: int
-    prefix: str = ""  # of a snapshot
+    prefix: str = ""
+    stamp: Id | None = None  # every snapshot has one, and the pins that asked for it
 
 
 class CreateSnapshot(Request[SnapshotInfo]):
     id: Id
     name: str
     prefix: str
+    stamp: Id | None = None  # to be of the data as it was then, in place of now
 
 
 class FindSnapshot(Request[Hold]):
@@ -239,6 +241,8 @@ class CreatePin(Request[Hold]):
     prefix: str
     within: Id | None  # a hold whose sequence number to take, in place of the latest
     version: Id | None = None  # or a version of the key `prefix`, to be seen as it was when that was made
+    stamp: Id | bool = False  # or the stamp to see the data at; True asks for a stamp
+    owner: tuple[Id, _Name] | None = None  # a bucket and a key: the pin lasts for as long as that has a version
 
 
 class RenewPin(Request[None]):
@@ -360,7 +364,18 @@ class CreateUpload(Request[None]):
     id: Id
     name: str
     lease: Stem | None = None  # makes it one writer's own: unlisted, and over when the lease is
+    annex: bool = False  # its id is a stamp: unlisted, and over when nothing has that stamp
 
 
 class ListUploads(Request[list[UploadInfo]]):
+    pass
+
+
+class Annex(Struct, array_like=True, frozen=True):
+    stamp: Id
+    current: bool  # nothing under its prefix has changed since
+    snapshots: list[str]
+
+
+class ListAnnexes(Request[list[Annex]]):
     pass

@@ -1,6 +1,7 @@
 """The catalog's tables. A migration is appended here and never edited once released."""
 
 LIVE = 2**62  # `died` of a version that has not been replaced
+PAST = b"\xff"  # in no UTF-8, so prefix + PAST sorts after every key under the prefix
 
 MIGRATIONS = [
     f"""
@@ -161,5 +162,21 @@ MIGRATIONS = [
         seen DOUBLE PRECISION NOT NULL,
         problems BLOB NOT NULL
     );
+    """,
+    """
+    CREATE TABLE stamps (                                              -- see stamps.py
+        bucket BLOB NOT NULL,
+        prefix BLOB NOT NULL,
+        past BLOB NOT NULL,           -- sorts after every key under the prefix
+        id BLOB NOT NULL UNIQUE,
+        used DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (bucket, prefix)
+    ) WITHOUT ROWID;
+    ALTER TABLE uploads ADD annex BOOLEAN NOT NULL DEFAULT FALSE;
+    ALTER TABLE holds ADD stamp BLOB;
+    UPDATE holds SET stamp = id WHERE name IS NOT NULL;
+    CREATE INDEX holds_by_stamp ON holds (stamp) WHERE stamp IS NOT NULL;
+    ALTER TABLE holds ADD owner_bucket BLOB;                           -- a pin outlasts its expiry while this...
+    ALTER TABLE holds ADD owner_key BLOB;                              -- ...object has a version
     """,
 ]

@@ -28,6 +28,7 @@ from stoker.catalog import (
     moves,
     nodes,
     plans,
+    stamps,
     status,
     uploads,
 )
@@ -61,6 +62,7 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.ListVersions: (listing.list_versions, Right.READ, "reads"),
     messages.ReportMisses: (health.report_misses, Right.READ, "writes"),
     messages.ListUploads: (uploads.list_uploads, Right.READ, "reads"),
+    messages.ListAnnexes: (stamps.list_annexes, Right.READ, "reads"),
     messages.FindSnapshot: (holds.find_snapshot, Right.READ, "reads"),
     messages.ListSnapshots: (holds.list_snapshots, Right.READ, "reads"),
     messages.CreatePin: (holds.create_pin, Right.READ, "writes"),

@@ -12,13 +12,14 @@ def create_upload(context: Context, request: CreateUpload) -> None:
     # Buckets and uploads are both spaces, so an upload under a bucket's id would be a door into that bucket.
     if context.row("SELECT 1 FROM buckets WHERE id = ?", request.id):
         raise Conflict("the upload's id is taken")
-    row = request.id, context.claims.bucket, request.name.encode(), context.now, request.lease
-    context.run("INSERT INTO uploads VALUES (?, ?, ?, ?, ?, FALSE) ON CONFLICT DO NOTHING", *row)
+    row = request.id, context.claims.bucket, request.name.encode(), context.now, request.lease, request.annex
+    context.run("INSERT INTO uploads VALUES (?, ?, ?, ?, ?, FALSE, ?) ON CONFLICT DO NOTHING", *row)
 
 
 def list_uploads(context: Context, request: ListUploads) -> list[UploadInfo]:
     rows = context.rows(
-        "SELECT id, name, created FROM uploads WHERE bucket = ? AND NOT ended AND lease IS NULL ORDER BY name, created",
+        """SELECT id, name, created FROM uploads WHERE bucket = ? AND NOT ended AND lease IS NULL AND NOT annex
+        ORDER BY name, created""",
         context.claims.bucket,
     )
     return [UploadInfo(id.hex(), name.decode(), created) for id, name, created in rows]

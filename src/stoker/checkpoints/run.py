@@ -1,8 +1,8 @@
 """A run's checkpoints in a bucket. One commit adds a checkpoint and drops those that it makes unnecessary."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import msgspec
 
@@ -59,10 +59,20 @@ class Run:
             yield None if step is None else Checkpoint(view, self._folder(step), step)
 
     def commit(
-        self, step: int, metrics: dict[str, float], manifest: bytes, tensors: memoryview, retention: Retention
+        self,
+        step: int,
+        metrics: dict[str, float],
+        manifest: bytes,
+        tensors: memoryview,
+        retention: Retention,
+        holds: Iterable[Callable[[Store, Url], AbstractContextManager[object]]],
     ) -> None:
+        """Each of `holds` ties something, such as a dataset's version, to the life of an object about to be written."""
         folder = self._folder(step)
-        with bucket_of(self._store, self.url).transaction() as transaction:
+        with ExitStack() as stack:
+            for hold in holds:
+                stack.enter_context(hold(self._store, self.url.with_key(f"{folder}manifest")))
+            transaction = stack.enter_context(bucket_of(self._store, self.url).transaction())
             transaction.put(f"{folder}tensors", tensors)
             transaction.put(f"{folder}manifest", manifest)
             with self._view.pin(self.url.folder) as view:

@@ -20,6 +20,8 @@ from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES
 _ZEROS = memoryview(bytes(2**16))
 _FRAMES_BYTES = 16 * 2**20  # of compressed bytes that are held at once
 
+Framed = tuple[FrameExtent, Layout, memoryview]
+
 
 class Read(Struct, gc=False):
     key: str
@@ -73,7 +75,7 @@ def _same_places(read: Read, before: Planned) -> bool:
 def _read_small(access: Access, reads: list[Read]) -> list[Read]:
     """Read whole small objects the quick way. Returns the other reads, and those that it did not work for."""
     spans: list[Span] = []
-    framed: list[tuple[FrameExtent, Layout, memoryview]] = []
+    framed: list[Framed] = []
     small, rest = [], []
     for read in reads:
         plan, layouts = read.planned
@@ -88,7 +90,7 @@ def _read_small(access: Access, reads: list[Read]) -> list[Read]:
                 small.append(read)
                 continue
         rest.append(read)
-    if small and (failures := _read_stored(access, spans, framed, verify=False)):
+    if small and (failures := read_stored(access, spans, framed, verify=False)):
         failed = [getattr(read.planned[0].extents[0], "block", None) in failures for read in small]
         rest += itertools.compress(small, failed)
         small = [read for read, bad in zip(small, failed, strict=True) if not bad]
@@ -109,7 +111,7 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
     """Read with every page checked. Returns the reads that failed, and why."""
     spans: list[Span] = []
     blocks: list[list[bytes]] = []
-    framed: list[tuple[FrameExtent, Layout, memoryview]] = []
+    framed: list[Framed] = []
     for read in reads:
         plan, layouts = read.planned
         target = read.target
@@ -129,16 +131,14 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
                 raise Unavailable(f"{read.key!r} is kept at an origin, which this release cannot read; upgrade Stoker")
         if target:
             raise Corrupt(f"the catalog's plan for {read.key!r} has a gap; run `stoker fsck`")
-    failures = _read_stored(access, spans, framed, verify=True)
+    failures = read_stored(access, spans, framed, verify=True)
     if not failures:
         return []
     errors = [next((failures[block] for block in own if block in failures), None) for own in blocks]
     return [(read, error) for read, error in zip(reads, errors, strict=True) if error]
 
 
-def _read_stored(
-    access: Access, spans: list[Span], framed: list[tuple[FrameExtent, Layout, memoryview]], *, verify: bool
-) -> dict[bytes, StokerError]:
+def read_stored(access: Access, spans: list[Span], framed: list[Framed], *, verify: bool) -> dict[bytes, StokerError]:
     """Fill spans, and decode frames into their targets. They share their requests to the nodes."""
     if not framed:
         return read_spans(access, spans, verify=verify)

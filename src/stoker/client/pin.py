@@ -13,11 +13,18 @@ from stoker.format.ids import new_id
 
 class Pin:
     def __init__(
-        self, access: Callable[[], Access], prefix: str, within: bytes | None, version: bytes | None = None
+        self,
+        access: Callable[[], Access],
+        prefix: str,
+        within: bytes | None,
+        version: bytes | None = None,
+        *,
+        stamp: bytes | bool = False,
+        owner: tuple[bytes, str] | None = None,
     ) -> None:
         self._access = access
-        self.hold = access().call(CreatePin(new_id(), prefix, within, version))
-        self._owner: int | None = os.getpid()
+        self.hold = access().call(CreatePin(new_id(), prefix, within, version, stamp, owner))
+        self._maker: int | None = os.getpid()
         self._released = False
         self._renewing: ProcessLocal[None] = ProcessLocal()
         self.use()
@@ -32,7 +39,7 @@ class Pin:
 
     def release(self) -> None:
         """End the pin, unless this is a copy. If the catalog cannot be told, the pin lapses by itself."""
-        if self._owner == os.getpid() and not self._released:
+        if self._maker == os.getpid() and not self._released:
             self._released = True
             with suppress(StokerError):
                 self._access().call(ReleasePin(self.hold.id), 0)
@@ -41,4 +48,4 @@ class Pin:
         this_process().renewer.later(self.release)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_owner": None}
+        return {**self.__dict__, "_maker": None}

@@ -66,10 +66,10 @@ class Planner:
         """For each key, a plan that covers its first page, or at least as far into it as `stop`."""
         hold = self._hold
         if hold is None:
-            return self._fetch(keys, PLAN_PAGE_BYTES if stop is None else min(stop, PLAN_PAGE_BYTES))
+            return self.fetch(keys, PLAN_PAGE_BYTES if stop is None else min(stop, PLAN_PAGE_BYTES))
         cached = [self._cache.get((hold, key)) for key in keys]
         missing = list({key: None for key, planned in zip(keys, cached, strict=True) if not planned})
-        fetched = dict(zip(missing, self._fetch(missing, PLAN_PAGE_BYTES), strict=True))
+        fetched = dict(zip(missing, self.fetch(missing, cached=True), strict=True))
         return [planned or fetched[key] for key, planned in zip(keys, cached, strict=True)]
 
     def page(self, key: str, version: bytes, page: int, *, fresh: bool = False) -> Planned:
@@ -84,7 +84,8 @@ class Planner:
         self._cache.add([(name, plan) for name in names], reply.layouts)
         return plan, reply.layouts
 
-    def _fetch(self, keys: Sequence[str], stop: int) -> list[Planned]:
+    def fetch(self, keys: Sequence[str], stop: int = PLAN_PAGE_BYTES, *, cached: bool = False) -> list[Planned]:
+        """Ask the catalog, whatever is in the cache."""
         found: list[Planned] = []
         batch_keys = MAX_BATCH_KEYS
         while batch := list(keys[len(found) : len(found) + batch_keys]):
@@ -97,7 +98,7 @@ class Planner:
             plans, layouts = [plan for plan in reply.plans if plan], reply.layouts
             if len(plans) < len(batch):
                 raise no_such_object(self.access, batch[reply.plans.index(None)])
-            if self._hold:
+            if cached:
                 self._cache.add(zip([(self._hold, key) for key in batch], plans, strict=True), layouts)
             found += [(plan, layouts) for plan in plans]
         return found

@@ -3,17 +3,21 @@
 Saved runs depend on every constant here, so a change needs a new ORDER_VERSION beside this one.
 """
 
+import bisect
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.errors import InvalidInput
+from stoker.datasets.formats.base import Format
 
 ORDER_VERSION = 1
+
+Shuffle = bool | Literal["global", "block"]
+Order = Callable[[int, range], list[int]]  # the samples at an epoch's positions
+Pick = tuple[int, int]  # a dataset's place in a mixture, and a sample's number in it
 
 _ROUNDS = 8
 
@@ -45,77 +49,41 @@ def shuffled(positions: range, count: int, seed: int, epoch: int) -> list[int]:
             left, right = right, left ^ (_mix(right ^ key) & mask)
         values[pending] = left << half | right
         pending = pending[values[pending] >= count]
-    return [int(value) for value in values]
+    return values.tolist()
 
 
-class Slot(NamedTuple):
-    """One batch of one rank."""
+class _BlockOrder:
+    """Shuffles the blocks, and then the samples within each window of a few blocks. Its memory is by block."""
 
-    epoch: int
-    positions: range
-    consumed: int  # the global position that a run has reached once it has taken this batch
+    def __init__(self, starts: Sequence[int], window: int, count: int, seed: int) -> None:
+        self._starts = np.array([*starts, count], np.int64)
+        self._window = window
+        self._seed = seed
+        self._epoch: tuple[int, NDArray[np.int64], NDArray[np.int64], list[int]] | None = None
+
+    def __call__(self, epoch: int, positions: range) -> list[int]:
+        if not (self._epoch and self._epoch[0] == epoch):
+            blocks = len(self._starts) - 1
+            chosen = np.array(shuffled(range(blocks), blocks, derive_seed("blocks", self._seed), epoch))
+            places = np.concatenate([[0], np.cumsum(np.diff(self._starts)[chosen])])
+            self._epoch = epoch, self._starts[chosen], places, [*places[: -1 : self._window].tolist(), int(places[-1])]
+        _, starts, places, windows = self._epoch
+        samples: list[int] = []
+        while rest := positions[len(samples) :]:
+            window = bisect.bisect_right(windows, rest.start) - 1
+            low, high = windows[window : window + 2]
+            within = range(rest.start - low, min(rest.stop, high) - low)
+            mixed = low + np.array(shuffled(within, high - low, derive_seed("window", self._seed, window), epoch))
+            block = np.searchsorted(places, mixed, "right") - 1
+            samples += (starts[block] + mixed - places[block]).tolist()
+        return samples
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Splits an epoch into global batches, and each of those among ranks and then into micro-batches."""
-
-    count: int
-    global_batch_size: int
-    micro_batch_size: int | None
-    seed: int
-    shuffle: bool
-    drop_last: bool
-    rank: int
-    ranks: int
-
-    def __post_init__(self) -> None:
-        sizes = {"global_batch_size": self.global_batch_size, "dp_size": self.ranks}
-        if self.micro_batch_size is not None:
-            sizes["micro_batch_size"] = self.micro_batch_size
-        for name, size in sizes.items():
-            if not (isinstance(size, int) and size > 0):
-                raise InvalidInput(f"{name} must be a positive integer, not {size!r}")
-        if not isinstance(self.seed, int):
-            raise InvalidInput(f"seed must be an integer, the same on every rank, not {self.seed!r}")
-        if not (isinstance(self.rank, int) and 0 <= self.rank < self.ranks):
-            raise InvalidInput(f"dp_rank must be from 0 to {self.ranks - 1}, not {self.rank!r}")
-        if self.global_batch_size % (unit := self.ranks * (self.micro_batch_size or 1)):
-            raise InvalidInput(
-                f"global_batch_size {self.global_batch_size} cannot be split evenly; "
-                f"make it a multiple of {unit}, the number of ranks times any micro_batch_size"
-            )
-        if self.drop_last and self.count < self.global_batch_size:
-            raise InvalidInput(
-                f"{self.count:,} samples do not fill one batch of {self.global_batch_size:,}; "
-                "lower global_batch_size, or pass drop_last=False"
-            )
-
-    def is_over(self, position: int) -> bool:
-        return self.count - position < (self.global_batch_size if self.drop_last else 1)
-
-    def __len__(self) -> int:
-        whole, rest = divmod(self.count, self.global_batch_size)
-        return whole * self._turns(self.global_batch_size) + (0 if self.drop_last else self._turns(rest))
-
-    def slots(self, epoch: int, position: int) -> Iterator[Slot]:
-        """This rank's batches for the rest of an epoch. Every rank gets as many, so a last one may be empty."""
-        while not self.is_over(position):
-            size = min(self.global_batch_size, self.count - position)
-            share = range(
-                position - (-size * self.rank // self.ranks), position - (-size * (self.rank + 1) // self.ranks)
-            )
-            for turn in range(turns := self._turns(size)):
-                positions = share[turn * self._micro : (turn + 1) * self._micro]
-                yield Slot(epoch, positions, position + size if turn == turns - 1 else position)
-            position += size
-
-    def samples(self, slot: Slot) -> list[int]:
-        return shuffled(slot.positions, self.count, self.seed, slot.epoch) if self.shuffle else list(slot.positions)
-
-    @property
-    def _micro(self) -> int:
-        return self.micro_batch_size or self.global_batch_size // self.ranks
-
-    def _turns(self, size: int) -> int:
-        return -(-size // (self.ranks * self._micro))
+def order_of(format: Format, shuffle: Shuffle, seed: int, part: int | None = None) -> Order:
+    """`part` is the dataset's place in a mixture, where each has an order of its own."""
+    count, seed = format.summary.samples, seed if part is None else derive_seed("part", seed, part)
+    if not shuffle:
+        return lambda epoch, positions: list(positions)
+    if shuffle == "block" or (shuffle is True and not format.random_access):
+        return _BlockOrder(*format.blocks(), count, seed)
+    return lambda epoch, positions: shuffled(positions, count, seed, epoch)

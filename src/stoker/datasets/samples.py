@@ -1,63 +1,56 @@
-"""A dataset in a store, pinned as it was when it was opened."""
+"""The samples of a dataset at one version."""
 
+import os
 from collections.abc import Sequence
+from functools import cached_property
 
-from stoker.client.store import Store, connect, view_of
-from stoker.client.urls import Url
-from stoker.client.view import View
-from stoker.datasets.braces import expand, fixed_start
-from stoker.datasets.formats.base import Sample
-from stoker.datasets.formats.choose import Options, open_format
-from stoker.datasets.index import Index
-from stoker.errors import InvalidInput, NotFound
-
-
-def _pinned_prefix(key: str) -> str:
-    """Enough for all that the key may name, which for Megatron's .bin includes the .idx beside it."""
-    start = fixed_start(key)
-    return start[:-3] if start.lower().endswith(".bin") else start
+from stoker.client.store import Store, connect
+from stoker.client.urls import SCHEME, Url
+from stoker.datasets.formats.base import Format, Options, Sample
+from stoker.datasets.formats.choose import open_format
+from stoker.datasets.storage.base import Storage
+from stoker.datasets.storage.bucket import BucketStorage
+from stoker.datasets.storage.folder import FolderStorage
+from stoker.errors import InvalidInput
 
 
-def _index(view: View, url: Url) -> Index:
-    """What is under the URL; or else the object that it names; or else those that its braces do."""
-    if len(index := Index(url.folder, view.list(url.folder))) or not url.key:
-        return index
-    if view.exists(url.key):
-        keys, start = {url.key}, url.key
-    else:
-        keys, start = set(expand(url.key)), fixed_start(url.key)
-        if start == url.key:
-            return index
-    keys |= set(filter(view.exists, [key[:-3] + "idx" for key in keys if key.lower().endswith(".bin")]))
-    return Index(start[: start.rfind("/") + 1], view._stat_many(sorted(keys)))
+def open_storage(url: str | os.PathLike[str], store: Store | None, version: str | None = None) -> Storage:
+    if not (isinstance(url, str | os.PathLike) and (text := os.fsdecode(url))) or "\0" in text:
+        raise InvalidInput(f"{url!r:.80} is neither a URL nor a path; give one of them")
+    if text.startswith(SCHEME):
+        return BucketStorage(store or connect(), Url.parse(text), version)
+    if "://" in (path := text.removeprefix("file://")) and not os.path.exists(path):
+        raise InvalidInput(f"this release cannot read {text!r}; give stoker://bucket/key, or a folder's path")
+    return FolderStorage(path, version)
 
 
 class Samples:
-    def __init__(self, url: str, options: Options, store: Store | None) -> None:
-        parsed = Url.parse(url)
-        self._view = view = view_of(store or connect(), parsed).pin(_pinned_prefix(parsed.key))
+    def __init__(self, storage: Storage, options: Options) -> None:
+        self.storage = storage
+        self.options = options
         try:
-            if not len(index := _index(view, parsed)):
-                raise NotFound(f"there is no data at {url}; check the URL, or load some with `stoker cp -r`")
-            self._format = open_format(view, index, options)
+            self.summary = self.format.summary
         except BaseException:
-            view.close()
+            storage.close()
             raise
-        self.litter = index.litter + self._format.unused
-        self.classes: list[str] = getattr(self._format, "classes", [])
-        self.identity = f"{self._format.identity}/{index.digest}"
+        self.litter = storage.objects.litter + self.summary.unused
+        self.identity = f"{self.summary.identity}/{storage.objects.digest}"
+
+    @cached_property
+    def format(self) -> Format:
+        return open_format(self.storage, self.options)
 
     def __len__(self) -> int:
-        return len(self._format)
+        return self.summary.samples
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
-        count = len(self)
-        for number in numbers:
-            if isinstance(number, slice):
-                raise InvalidInput("a dataset takes one index at a time; use torch.utils.data.Subset for a part")
-            if not -count <= number < count:
-                raise IndexError(f"there is no sample {number} among {count:,}")
-        return self._format.read([int(number) % count for number in numbers])
+        pieces, finish = self.format.fetch(numbers)
+        return finish(self.storage.read(pieces))
 
-    def close(self) -> None:
-        self._view.close()
+    def name(self, number: int) -> str:
+        """Where a person would look for a sample: its object's key or path, and where in that it is."""
+        file, within = self.format.place(number)
+        return self.storage.objects.key(file) + (within and f"#{within}")
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "format"}

@@ -4,11 +4,11 @@ from stoker.errors import missing_extra
 
 try:
     from stoker.torch.checkpointer import Checkpointer
-    from stoker.torch.dataset import Dataset
+    from stoker.torch.dataset import Dataset, Mixture
     from stoker.torch.loader import Loader
 except ModuleNotFoundError as error:
     if error.name not in ("torch", "numpy"):
         raise
     raise missing_extra(error, "torch") from error
 
-__all__ = ["Checkpointer", "Dataset", "Loader"]
+__all__ = ["Checkpointer", "Dataset", "Loader", "Mixture"]

@@ -14,9 +14,9 @@ from stoker.checkpoints.save import Save
 from stoker.checkpoints.timing import Interval, stop_signals
 from stoker.client.store import Store, connect
 from stoker.client.urls import Url
+from stoker.datasets.loader import Loader
 from stoker.errors import InvalidInput, NotFound
 from stoker.torch import randomness
-from stoker.torch.loader import Loader
 from stoker.torch.restore import Fit, restored
 from stoker.torch.state import Capture, loading
 
@@ -74,11 +74,12 @@ class Checkpointer:
         capture.copy_into(self._staging)
         manifest, tensors = capture.manifest, self._staging.numpy().data[: capture.size]
         self._interval.restart()
+        holds = [storage.held_by for storage in capture.storages]
         self._pending = Save(
             step,
             capture.size,
             time.perf_counter() - started,
-            lambda: self._run.commit(step, numbers, manifest, tensors, self._retention),
+            lambda: self._run.commit(step, numbers, manifest, tensors, self._retention, holds),
         )
         return self._pending
 

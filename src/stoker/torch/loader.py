@@ -1,86 +1,59 @@
-"""Batches in an order that a restored run repeats exactly, on any number of ranks and workers."""
+"""The loader for PyTorch: tensors, the process group's ranks, worker processes and devices."""
 
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from numbers import Integral
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
-from stoker.datasets.order import ORDER_VERSION, Schedule, Slot, derive_seed
+from stoker import datasets
+from stoker.datasets.batches import Batches
+from stoker.datasets.dataset import Data, whole_number
+from stoker.datasets.loader import READ_AHEAD_BYTES
+from stoker.datasets.order import Shuffle
+from stoker.datasets.schedule import Slot
 from stoker.errors import InvalidInput
-from stoker.torch import randomness
-from stoker.torch.dataset import Dataset
+from stoker.torch.devices import map_tensors, one_ahead, pinned
+from stoker.torch.ranks import agree, in_group, ranks_of_mesh
+
+_MOST_PREFETCHED = 4  # for each worker; they lie in /dev/shm, which containers keep small
 
 
-def _data_parallel(dp_rank: int | None, dp_size: int | None, mesh: Any) -> tuple[int, int]:
-    if (dp_rank is None) != (dp_size is None) or (dp_size is not None and mesh is not None):
-        raise InvalidInput("pass both dp_rank and dp_size, or mesh, or none of them")
-    if dp_rank is not None and dp_size is not None:
-        return dp_rank, dp_size
-    if mesh is not None:
-        if getattr(mesh, "ndim", None) != 1:
-            raise InvalidInput("mesh must be the one data-parallel dimension of a DeviceMesh, such as mesh['dp']")
-        return mesh.get_local_rank(), mesh.size()
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-
-
-class _Batches(torch.utils.data.Dataset[Any]):
-    """Makes the batch for a slot, the same in whichever process it runs."""
-
-    def __init__(self, dataset: Dataset, schedule: Schedule, collate_fn: Callable[[list[Any]], Any] | None) -> None:
-        self._dataset, self._schedule, self._collate_fn = dataset, schedule, collate_fn
-
-    def __getitem__(self, slot: Slot) -> Any:
-        if not slot.positions:
-            return _emptied(self[slot._replace(positions=range(1))])
-        transform, seed = self._dataset.transform, self._schedule.seed
-        samples: list[Any] = self._dataset._read(self._schedule.samples(slot))
-        with randomness.preserved() if transform or self._collate_fn else nullcontext():
-            if transform:
-                for at, position in enumerate(slot.positions):
-                    randomness.seed(derive_seed("transform", seed, slot.epoch, position))
-                    samples[at] = transform(samples[at])
-            if self._collate_fn:
-                randomness.seed(derive_seed("collate", seed, slot.epoch, slot.positions.start))
-                return self._collate_fn(samples)
+class _Batches(Batches, torch.utils.data.Dataset[Any]):
+    def _collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)
 
+    def _seed_all(self, value: int) -> None:
+        super()._seed_all(value)
+        torch.default_generator.manual_seed(value)
 
-def _emptied(batch: Any) -> Any:
-    """A batch of one sample, as a batch of none with the same fields."""
-    if isinstance(batch, Mapping):
-        return {name: _emptied(value) for name, value in batch.items()}
-    if isinstance(batch, list | tuple) and len(batch) > 1:
-        return [_emptied(field) for field in batch]
-    return batch[:0] if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0) > 0 else batch
-
-
-def _plain(number: Any) -> Any:
-    return int(number) if isinstance(number, Integral) else number
+    @contextmanager
+    def _preserved(self) -> Iterator[None]:
+        with super()._preserved(), torch.random.fork_rng(devices=[]):
+            yield
 
 
 def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-class Loader:
-    """One `for` yields this rank's batches for the rest of an epoch.
+class Loader(datasets.Loader):
+    """One `for` yields this rank's batches for the rest of an epoch; with `restart`, for all of it.
 
     The state counts the samples that have been handed out, not those read ahead, and is the same on every rank.
-    With `micro_batch_size` it moves only when a global batch is complete.
+    With `micro_batch_size` it moves only when a global batch is complete. Ranks default to the world group.
+    Tensors are pinned if CUDA is in use, and with `device` they are copied there a step ahead.
     """
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Data,
         global_batch_size: int = 512,
         micro_batch_size: int | None = None,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         drop_last: bool = True,
         num_workers: int = 0,
         dp_rank: int | None = None,
@@ -88,83 +61,64 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         *,
         mesh: Any = None,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = True,
+        restart: bool = False,
+        read_ahead_bytes: int = READ_AHEAD_BYTES,
     ) -> None:
-        if not isinstance(dataset, Dataset):
-            raise InvalidInput(f"Loader takes a stoker.torch.Dataset, not a {type(dataset).__name__}")
-        if not (isinstance(num_workers, int) and num_workers >= 0):
-            raise InvalidInput(f"num_workers must be 0 or more, not {num_workers!r}")
-        global_batch_size, micro_batch_size, seed, rank, ranks = map(
-            _plain, (global_batch_size, micro_batch_size, seed, *_data_parallel(dp_rank, dp_size, mesh))
-        )
-        self.dataset = dataset
-        self.epoch = 0
-        self.wait_seconds = 0.0  # how long the training loop has waited for batches
-        self._schedule = Schedule(
-            len(dataset), global_batch_size, micro_batch_size, seed, shuffle, drop_last, rank, ranks
-        )
-        self._batches = _Batches(dataset, self._schedule, collate_fn)
-        self._num_workers = num_workers
-        self._position = 0
-        self._moves = 0  # an iterator that sees this change has been overtaken
-
-    def __len__(self) -> int:
-        """The batches in a whole epoch."""
-        return len(self._schedule)
-
-    def __iter__(self) -> Iterator[Any]:
-        self._move_to(*self._next_place())
-        moves, place = self._moves, (self.epoch, self._position)
-        asked = time.perf_counter()
+        if mesh is not None:
+            if (dp_rank, dp_size) != (None, None):
+                raise InvalidInput("pass dp_rank and dp_size, or mesh, but not both")
+            dp_rank, dp_size = ranks_of_mesh(mesh)
+        self._num_workers = whole_number(num_workers, "num_workers", 0)
+        self._pin_memory = pin_memory
+        self._world: tuple[int, int] | None = None
+        self._shares_batches = mesh is not None or dp_size != 1
         try:
-            for slot, batch in zip(self._schedule.slots(*place), self._load(self._schedule.slots(*place)), strict=True):
-                self._position = slot.consumed
-                self.wait_seconds += time.perf_counter() - asked
-                yield batch
-                if moves != self._moves:
-                    raise InvalidInput(
-                        "the loader was restored or iterated again inside this loop; leave the loop first"
-                    )
-                asked = time.perf_counter()
-        finally:
-            if moves == self._moves:
-                self._move_to(*self._next_place())
+            self._device = None if device is None else torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise InvalidInput(f"cannot use the device {device!r} ({error!s:.120}); name one that is there") from error
+        super().__init__(
+            *(dataset, global_batch_size, micro_batch_size, seed, shuffle, drop_last),
+            dp_rank=dp_rank,
+            dp_size=dp_size,
+            collate_fn=collate_fn,
+            restart=restart,
+            read_ahead_bytes=read_ahead_bytes,
+        )
 
-    def state_dict(self) -> dict[str, Any]:
-        epoch, position = self._next_place()
-        return {"epoch": epoch, "position": position, "url": self.dataset.url, **self._order()}
+    def _ranks(self) -> tuple[int, int]:
+        # Not settled once and for all: Lightning starts the group after the script has made its loaders.
+        if self._world is None and in_group():
+            if dist.get_world_size() > 1 and self._shares_batches:
+                agree(self.dataset, everyone=self._given_ranks is None)
+            self._world = dist.get_rank(), dist.get_world_size()
+        return self._given_ranks or self._world or (0, 1)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not (isinstance(state, Mapping) and state.keys() >= self.state_dict().keys()):
-            raise InvalidInput("that is not a loader's state; pass what state_dict() returned")
-        for name, ours in self._order().items():
-            if state.get(name) != ours:
-                raise InvalidInput(
-                    f"the loader's state is for {name} {state.get(name)} ({state.get('url')}), but this loader has "
-                    f"{name} {ours} ({self.dataset.url}); use the same, or start the data over by leaving the loader "
-                    "out with restore(state, only=[...])"
-                )
-        self._move_to(state["epoch"], state["position"])
+    def _load(self, slots: Iterator[Slot]) -> Generator[tuple[Slot, Any]]:
+        batches = _Batches(self.dataset, self._shuffle, self._seed, self._collate_fn)
+        pins = self._pin_memory and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        with closing(
+            self._in_workers(batches, slots, pins) if self._num_workers else self._here(batches, slots, pins)
+        ) as made:
+            yield from made if self._device is None or self._device.type == "cpu" else one_ahead(made, self._device)
 
-    def _order(self) -> dict[str, object]:
-        """All that the order depends on."""
-        schedule = self._schedule
-        identity = self.dataset._samples.identity
-        return {"order": ORDER_VERSION, "dataset": identity, "seed": schedule.seed, "shuffle": bool(schedule.shuffle)}
+    def _here(self, batches: _Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
+        with closing(self._read_ahead(batches, slots)) as made:
+            for slot, batch in made:
+                yield slot, map_tensors(batch, pinned) if pins else batch
 
-    def _next_place(self) -> tuple[int, int]:
-        return (self.epoch + 1, 0) if self._schedule.is_over(self._position) else (self.epoch, self._position)
-
-    def _move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self._position = epoch, position
-        self._moves += 1
-
-    def _load(self, slots: Iterator[Slot]) -> Iterator[Any]:
-        if not self._num_workers:
-            return map(self._batches.__getitem__, slots)
-        # With a generator of its own, or starting the workers would draw from the model's.
-        options: dict[str, Any] = {
-            "collate_fn": _as_it_is,
-            "num_workers": self._num_workers,
-            "generator": torch.Generator(),
-        }
-        return iter(DataLoader(self._batches, batch_size=None, sampler=slots, **options))
+    def _in_workers(self, batches: _Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
+        sample_bytes = max(part._samples.summary.bytes // len(part) for part in self.dataset._parts)
+        batch_bytes = sample_bytes * (self._micro_batch_size or self._global_batch_size // self._ranks()[1])
+        fitting = self._read_ahead_bytes // max(batch_bytes * self._num_workers, 1)
+        yield from DataLoader(
+            batches,
+            batch_size=None,
+            sampler=slots,
+            collate_fn=_as_it_is,
+            num_workers=self._num_workers,
+            prefetch_factor=min(max(fitting, 1), _MOST_PREFETCHED),
+            pin_memory=pins,
+            generator=torch.Generator(),  # or starting the workers would draw from the model's
+        )

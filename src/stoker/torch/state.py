@@ -9,6 +9,8 @@ import torch
 
 from stoker.checkpoints.manifest import Manifest, Node, TensorEntry, from_tree, to_tree
 from stoker.checkpoints.run import Checkpoint
+from stoker.datasets.loader import Loader
+from stoker.datasets.storage.base import Storage
 from stoker.errors import Corrupt, InvalidInput
 from stoker.torch import randomness
 
@@ -34,11 +36,12 @@ class Capture:
 
     def __init__(self, state: Mapping[str, object]) -> None:
         self.size = 0
+        self.storages: list[Storage] = []  # that its loaders read
         self._tensors: list[torch.Tensor] = []
         self._entries: list[TensorEntry] = []
         self._numbers: dict[object, int] = {}
         self._optimizers: dict[str, str] = {}
-        generators = to_tree(randomness.get_state(devices=True), "", self._node)
+        generators = to_tree(randomness.get_state(), "", self._node)
         try:
             trees = {name: to_tree(value, f"state[{name!r}]", self._node) for name, value in state.items()}
             self.manifest = msgspec.msgpack.encode(Manifest(trees, generators, self._entries, self._optimizers))
@@ -70,7 +73,10 @@ class Capture:
         if isinstance(value, randomness.GENERATORS):
             return to_tree(randomness.state_of(value), path, self._node)
         if is_stateful(value):
-            return to_tree(value.state_dict(), path, self._node)
+            state = value.state_dict()
+            if isinstance(value, Loader):
+                self.storages += [part._samples.storage for part in value.dataset._parts]
+            return to_tree(state, path, self._node)
         return None
 
     def _add(self, tensor: torch.Tensor, path: str) -> int:

@@ -2,65 +2,75 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 
-from stoker.datasets.formats.base import COMPRESSED, Format
+import msgspec
+
+from stoker.datasets.formats.base import COMPRESSED, Format, Options
 from stoker.datasets.formats.files import Files
 from stoker.datasets.formats.jsonl import JsonLines
 from stoker.datasets.formats.tar import Tars
 from stoker.datasets.formats.tokens import Tokens
-from stoker.datasets.index import Index, Storage
+from stoker.datasets.storage import shelf
+from stoker.datasets.storage.base import Storage
+from stoker.datasets.storage.objects import Objects
 from stoker.errors import InvalidInput
+from stoker.format.table import TableWriter
 
+_FORMATS: dict[str, type[Format]] = {"files": Files, "tar": Tars, "tokens": Tokens, "jsonl": JsonLines}
 _KINDS = {"tar": "tar", "tgz": "tar", "jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "bin": "tokens"}
 _CONTAINER = re.compile(rf"\.({'|'.join(_KINDS)})(?:{'|'.join(map(re.escape, COMPRESSED))})?\Z")
-_NOTE = re.compile(r"(\A|/)(readme|licen[cs]e|_success|\.)[^/]*\Z|\.(json|md|ya?ml)\Z")
+_NOTE = re.compile(r"(\A|/)(readme|licen[cs]e|_success|_(common_)?metadata|\.)[^/]*\Z|\.(json|md|ya?ml)\Z")
 _FEW_NOTES = 4  # beyond one for each container, so many may be samples themselves
 
 
-@dataclass(frozen=True)
-class Options:
-    format: str | None = None
-    seq_len: int | None = None
-    dtype: object = None
-    labels: bool = False
-
-
-def _detect(index: Index) -> str:
+def _detect(objects: Objects) -> str:
     kinds: Counter[str] = Counter()
     example = None
-    for number in range(len(index)):
-        name = index.name(number).lower()
-        if match := _CONTAINER.search(name):
-            example = example or index.name(number)
-        kinds[_KINDS[match[1]] if match else "notes" if _NOTE.search(name) else "files"] += 1
+    for name in map(objects.name, range(len(objects))):
+        if match := _CONTAINER.search(name.lower()):
+            example = example or name
+            kinds[_KINDS[match[1]]] += 1
     if example is None:
         return "files"
-    notes = kinds.pop("notes", 0)
-    if len(kinds) == 1 and "tokens" not in kinds and notes <= kinds.total() + _FEW_NOTES:
+    others = (name for name in map(str.lower, map(objects.name, range(len(objects)))) if not _CONTAINER.search(name))
+    few = len(objects) <= 2 * kinds.total() + _FEW_NOTES
+    if len(kinds) == 1 and "tokens" not in kinds and few and all(map(_NOTE.search, others)):
         return next(iter(kinds))
     raise InvalidInput(
         f"{example!r} may hold many samples; pass format='files' to take each object as one, "
-        "'tar' or 'jsonl' to read only such objects, or seq_len for tokens"
+        "'tar', 'parquet' or 'jsonl' to read only such objects, or seq_len for tokens"
     )
 
 
-def open_format(storage: Storage, index: Index, options: Options) -> Format:
+def _class_of(format: str) -> type[Format]:
+    if format == "parquet":
+        from stoker.datasets.formats.parquet import Parquet  # which needs an extra
+
+        return Parquet
+    return _FORMATS[format]
+
+
+def check_options(options: Options) -> None:
+    if options.format not in (None, "parquet", *_FORMATS):
+        raise InvalidInput(f"there is no format {options.format!r}; use 'files', 'tar', 'tokens', 'parquet' or 'jsonl'")
+
+
+def _scan(storage: Storage, options: Options) -> TableWriter:
     for_tokens = options.seq_len is not None or options.dtype is not None
-    format = options.format
-    if format is None:
-        format = "tokens" if for_tokens else _detect(index)
+    format = options.format or ("tokens" if for_tokens else _detect(storage.objects))
     if for_tokens and format != "tokens":
         raise InvalidInput("seq_len and dtype are for tokens; leave them out, or pass format='tokens'")
     if options.labels and format != "files":
         raise InvalidInput("labels come from the names of folders, so they are only for format='files'")
-    match format:
-        case "files":
-            return Files(storage, index, labels=options.labels)
-        case "tar":
-            return Tars(storage, index)
-        case "tokens":
-            return Tokens(storage, index, options.seq_len, options.dtype)
-        case "jsonl":
-            return JsonLines(storage, index)
-    raise InvalidInput(f"this release does not read the format {format!r}; use 'files', 'tar', 'tokens' or 'jsonl'")
+    if options.columns and format != "parquet":
+        raise InvalidInput("columns are only for format='parquet'; pick fields in a transform")
+    table = TableWriter()
+    summary = _class_of(format).scan(storage, options, table)
+    about = {"identity": summary.identity[:1024], "samples": str(summary.samples), "bytes": str(summary.bytes)}
+    table.facts |= {"format": format, "summary": summary, "about": {} if options.lenient else about}
+    return table
+
+
+def open_format(storage: Storage, options: Options) -> Format:
+    table = storage.derived(shelf.name_for(msgspec.json.encode(options)), lambda: _scan(storage, options))
+    return _class_of(table.fact("format", str))(storage, table)

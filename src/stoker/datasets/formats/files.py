@@ -3,37 +3,46 @@
 import unicodedata
 from collections.abc import Sequence
 
-from stoker.datasets.formats.base import Sample
-from stoker.datasets.index import Index, Storage
+from stoker.datasets.formats.base import Fetch, Format, Options, Sample, Summary
+from stoker.datasets.storage.base import Storage
+from stoker.datasets.storage.objects import Objects
 from stoker.errors import InvalidInput
+from stoker.format.table import Table, TableWriter
 
 
-class Files:
-    unused = 0
+def _class_of(objects: Objects, number: int) -> str:
+    folder, slash, _ = objects.name(number).partition("/")
+    if not slash:
+        raise InvalidInput(
+            f"{objects.key(number)!r} is in no folder, so it has no label; move it into one, or out of the data"
+        )
+    return unicodedata.normalize("NFC", folder)  # macOS spells accents apart, which would sort them differently
 
-    def __init__(self, storage: Storage, index: Index, *, labels: bool) -> None:
-        self.identity = "files/labels" if labels else "files"
-        self._storage, self._index = storage, index
-        self.classes = sorted(set(map(self._class_of, range(len(index))))) if labels else []
-        self._labels = {name: label for label, name in enumerate(self.classes)}
 
-    def _class_of(self, number: int) -> str:
-        folder, slash, _ = self._index.name(number).partition("/")
-        if not slash:
-            raise InvalidInput(
-                f"{self._index.key(number)!r} is in no folder, so it has no label; move it into one, or out of the data"
-            )
-        return unicodedata.normalize("NFC", folder)  # macOS spells accents apart, which would sort them differently
+class Files(Format):
+    @staticmethod
+    def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
+        objects = storage.objects
+        classes = sorted({_class_of(objects, number) for number in range(len(objects))}) if options.labels else []
+        return Summary("files/labels" if classes else "files", len(objects), sum(objects.sizes), classes=classes)
 
-    def __len__(self) -> int:
-        return len(self._index)
+    def __init__(self, storage: Storage, table: Table) -> None:
+        super().__init__(storage, table)
+        self._labels = {name: label for label, name in enumerate(self.summary.classes)}
 
-    def read(self, numbers: Sequence[int]) -> list[Sample]:
-        contents = self._storage.get_many(map(self._index.key, numbers))
-        samples: list[Sample] = [
-            {"__key__": self._index.name(number), "data": data} for number, data in zip(numbers, contents, strict=True)
-        ]
-        if self._labels:
-            for number, sample in zip(numbers, samples, strict=True):
-                sample["label"] = self._labels[self._class_of(number)]
-        return samples
+    def fetch(self, numbers: Sequence[int]) -> Fetch:
+        objects = self._objects
+
+        def finish(contents: list[bytes]) -> list[Sample]:
+            samples: list[Sample] = [
+                {"__key__": objects.name(number), "data": data} for number, data in zip(numbers, contents, strict=True)
+            ]
+            if self._labels:
+                for number, sample in zip(numbers, samples, strict=True):
+                    sample["label"] = self._labels[_class_of(objects, number)]
+            return samples
+
+        return Fetch([(number, 0, objects.sizes[number], objects.crcs[number]) for number in numbers], finish)
+
+    def place(self, number: int) -> tuple[int, str]:
+        return number, ""

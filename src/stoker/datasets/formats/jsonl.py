@@ -1,18 +1,28 @@
 """JSON Lines: each line that is not blank is one sample, and must be an object."""
 
-import bisect
 import codecs
 import io
 import json
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import msgspec
 
-from stoker.datasets.formats.base import Sample, files_named, refuse_compressed
-from stoker.datasets.index import Index, Storage
+from stoker.datasets.formats.base import (
+    Fetch,
+    Format,
+    Options,
+    Runs,
+    RunsWriter,
+    Sample,
+    Summary,
+    files_named,
+    refuse_compressed,
+)
+from stoker.datasets.storage.base import Piece, Storage
 from stoker.errors import InvalidInput
+from stoker.format.checksum import crc32c
+from stoker.format.table import Table, TableWriter
 
 _MAX_LINE_CHARACTERS = 2**26
 _BLANK = " \t\r\n\ufeff"  # a byte-order mark starts each of several files that were joined with `cat`
@@ -22,69 +32,87 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+_ENCODINGS = ("utf-8", *_MARKS.values())
 
 
-def _parse(line: str) -> Any:
+def _parse(data: bytes, encoding: str) -> Sample:
+    line = data.decode(encoding).strip(_BLANK)
     try:
-        return msgspec.json.decode(line)
+        value: Any = msgspec.json.decode(line)
     except msgspec.DecodeError:
-        return json.loads(line)  # which also takes the NaN and Infinity that Python writes
+        value = json.loads(line)  # which also takes the NaN and Infinity that Python writes
+    if not isinstance(value, dict):
+        raise ValueError("it is another kind of value")
+    return value
 
 
-class JsonLines:
-    identity = "jsonl"
+def _refusal(key: str, line: int, encoding: str, error: Exception) -> InvalidInput:
+    if isinstance(error, UnicodeError):
+        return InvalidInput(f"line {line:,} of {key!r} is not {encoding.upper()}; save the file as UTF-8")
+    cause = f"{error.msg}, in column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    return InvalidInput(f"line {line:,} of {key!r} is not a JSON object ({cause}); write one whole object on each line")
 
-    def __init__(self, storage: Storage, index: Index) -> None:
-        self._storage = storage
-        self._files: list[tuple[str, str]] = []  # key and encoding
-        self._file_starts: list[int] = []  # the number of each one's first sample
-        self._offsets = array("Q")
-        self._sizes = array("I")
-        files = files_named(index, (".jsonl", ".ndjson"), "JSON Lines")
-        self.unused = len(index) - len(files)
-        for key in map(index.key, files):
-            with storage.open(key) as stream:
-                self._add_file(key, stream)
-        if not len(self):
-            raise InvalidInput(f"every file, {self._files[0][0]!r} among them, is blank; check the URL")
 
-    def _add_file(self, key: str, stream: BinaryIO) -> None:
-        refuse_compressed(key, start := stream.read(16))
-        stream.seek(0)
-        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
-        self._files.append((key, encoding))
-        self._file_starts.append(len(self))
-        # Bad UTF-8 gets past the reader, so that the error comes on its own line and not with a buffer of them.
-        lines = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "strict", newline="")
-        number, offset = 1, 0
+def _lines(key: str, stream: BinaryIO, encoding: str, *, lenient: bool) -> Iterator[tuple[int, int, bytes]]:
+    """The number, offset and bytes of each line that is not blank."""
+    # Bad UTF-8 gets past the reader, so that the error comes on its own line and not with a buffer of them.
+    errors = "surrogateescape" if encoding == "utf-8" else "strict"
+    lines = io.TextIOWrapper(stream, encoding, errors, newline="")
+    number, offset = 1, 0
+    try:
+        while line := lines.readline(_MAX_LINE_CHARACTERS + 1):
+            if len(line) > _MAX_LINE_CHARACTERS:
+                raise ValueError("it is past the limit of 64 Mi characters")
+            data = line.encode(encoding, errors)
+            if line.strip(_BLANK):
+                if not lenient:
+                    _parse(data, encoding)
+                yield number, offset, data
+            number, offset = number + 1, offset + len(data)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(key, number, encoding, error) from None
+
+
+class JsonLines(Format):
+    @staticmethod
+    def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
+        runs, encodings = RunsWriter(table), table.numbers("encodings", "B")
+        lines, offsets = table.numbers("lines"), table.numbers("offsets")
+        sizes, crcs = table.numbers("sizes", "I"), table.numbers("crcs", "I")
+        files = files_named(storage.objects, (".jsonl", ".ndjson"), "JSON Lines")
+        for file in files:
+            refuse_compressed(key := storage.objects.key(file), start := storage.read_range(file, 0, 16))
+            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
+            runs.start(file, len(lines))
+            encodings.append(_ENCODINGS.index(encoding))
+            for line, offset, data in _lines(key, storage.open(file), encoding, lenient=options.lenient):
+                lines.append(line)
+                offsets.append(offset)
+                sizes.append(len(data))
+                crcs.append(crc32c(data))
+        if not lines:
+            raise InvalidInput(f"every file, {storage.objects.key(files[0])!r} among them, is blank; check the URL")
+        return Summary("jsonl", len(lines), sum(sizes), len(storage.objects) - len(files))
+
+    def __init__(self, storage: Storage, table: Table) -> None:
+        super().__init__(storage, table)
+        self._runs, self._encodings = Runs(table), table.numbers("encodings")
+        self._lines, self._offsets = table.numbers("lines"), table.numbers("offsets")
+        self._sizes, self._crcs = table.numbers("sizes"), table.numbers("crcs")
+
+    def span(self, number: int) -> Piece:
+        start = self._offsets[number]
+        return self._runs.object_of(number), start, start + self._sizes[number], self._crcs[number]
+
+    def fetch(self, numbers: Sequence[int]) -> Fetch:
+        return Fetch(list(map(self.span, numbers)), lambda lines: list(map(self._sample, numbers, lines)))
+
+    def place(self, number: int) -> tuple[int, str]:
+        return self._runs.object_of(number), f"line {self._lines[number]}"
+
+    def _sample(self, number: int, data: bytes) -> Sample:
+        encoding = _ENCODINGS[self._encodings[run := self._runs.find(number)]]
         try:
-            while line := lines.readline(_MAX_LINE_CHARACTERS + 1):
-                if len(line) > _MAX_LINE_CHARACTERS:
-                    raise ValueError("it is past the limit of 64 Mi characters")
-                size = len(line.encode(encoding))
-                if text := line.strip(_BLANK):
-                    if not isinstance(_parse(text), dict):
-                        raise ValueError("it is another kind of value")
-                    self._offsets.append(offset)
-                    self._sizes.append(size)
-                number, offset = number + 1, offset + size
-        except UnicodeError:
-            raise InvalidInput(
-                f"line {number:,} of {key!r} is not {encoding.upper()}; save the file as UTF-8"
-            ) from None
+            return _parse(data, encoding)
         except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, in column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InvalidInput(
-                f"line {number:,} of {key!r} is not a JSON object ({cause}); write one whole object on each line"
-            ) from None
-
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def read(self, numbers: Sequence[int]) -> list[Sample]:
-        files = [self._files[bisect.bisect_right(self._file_starts, number) - 1] for number in numbers]
-        lines = self._storage.get_ranges(
-            (key, self._offsets[number], self._offsets[number] + self._sizes[number])
-            for (key, _), number in zip(files, numbers, strict=True)
-        )
-        return [_parse(line.decode(encoding).strip(_BLANK)) for line, (_, encoding) in zip(lines, files, strict=True)]
+            raise _refusal(self._objects.key(self._runs.objects[run]), self._lines[number], encoding, error) from None

@@ -1,55 +1,100 @@
 """WebDataset's tars: neighbouring members whose names agree up to the first dot are the fields of one sample."""
 
-import bisect
 import posixpath
 import tarfile
 import unicodedata
-from array import array
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from stoker.datasets.formats.base import Sample, files_named, refuse_compressed
-from stoker.datasets.index import Index, Names, Storage, is_litter
+from stoker.datasets.formats.base import (
+    Fetch,
+    Format,
+    Options,
+    Runs,
+    RunsWriter,
+    Sample,
+    Summary,
+    files_named,
+    refuse_compressed,
+)
+from stoker.datasets.storage.base import Piece, Storage
+from stoker.datasets.storage.objects import is_litter
 from stoker.errors import InvalidInput
+from stoker.format.checksum import crc32c
+from stoker.format.table import Table, TableWriter
 
 _RECORD_BYTES = 512
 _MAX_SAMPLE_BYTES = 2**32 - 1
 _MAX_FIELDS = 2**16
+_READ_BYTES = 2**20
 
 
-class Tars:
-    identity = "tar"
+class Tars(Format):
+    """A sample is read as one range, from the bytes of its first member to the end of its last."""
 
-    def __init__(self, storage: Storage, index: Index) -> None:
-        self._storage = storage
-        self._shards: list[str] = []
-        self._shard_starts: list[int] = []  # the number of each one's first sample
-        self._fields: dict[str, int] = {}
-        # For each sample:
-        self._keys = Names()
-        self._offsets = array("Q")
-        self._first_members = array("Q")
-        # For each member:
-        self._member_fields = array("H")
-        self._member_offsets = array("I")  # from its sample's
-        self._member_sizes = array("I")
-
-        files = files_named(index, (".tar", ".tgz"), "tars")
-        self.unused = len(index) - len(files)
+    @staticmethod
+    def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
+        objects, scan = storage.objects, _Scan(table)
+        files = files_named(objects, (".tar", ".tgz"), "tars")
         for file in files:
-            with storage.open(shard := index.key(file)) as stream:
-                self._add_shard(shard, _members(shard, stream, index.sizes[file]))
-        self._first_members.append(len(self._member_sizes))
-        self._field_names = list(self._fields)
-        if not len(self):
-            raise InvalidInput(f"no tar, {self._shards[0]!r} among them, has a sample; name members as in 0001.jpg")
+            scan.runs.start(file, len(scan.keys))
+            with storage.open(file) as stream:
+                scan.add_shard(objects.key(file), stream, objects.sizes[file])
+        if not len(scan.keys):
+            raise InvalidInput(
+                f"no tar, {objects.key(files[0])!r} among them, has a sample; name members as in 0001.jpg"
+            )
+        scan.first_members.append(len(scan.member_sizes))
+        table.facts["fields"] = list(scan.fields)
+        return Summary("tar", len(scan.keys), sum(scan.member_sizes), len(objects) - len(files) + scan.unused)
 
-    def _add_shard(self, shard: str, members: Iterator[tarfile.TarInfo]) -> None:
-        self._shards.append(shard)
-        self._shard_starts.append(len(self))
+    def __init__(self, storage: Storage, table: Table) -> None:
+        super().__init__(storage, table)
+        self._runs, self._fields = Runs(table), table.fact("fields", list[str])
+        self._keys, self._offsets, self._crcs = table.blobs("keys"), table.numbers("offsets"), table.numbers("crcs")
+        self._first_members = table.numbers("first members")
+        self._member_fields = table.numbers("member fields")
+        self._member_offsets = table.numbers("member offsets")
+        self._member_sizes = table.numbers("member sizes")
+
+    def fetch(self, numbers: Sequence[int]) -> Fetch:
+        return Fetch(list(map(self._span, numbers)), lambda spans: list(map(self._sample, numbers, spans)))
+
+    def place(self, number: int) -> tuple[int, str]:
+        return self._runs.object_of(number), self._keys.text(number)
+
+    def _span(self, number: int) -> Piece:
+        start, last = self._offsets[number], self._first_members[number + 1] - 1
+        stop = start + self._member_offsets[last] + self._member_sizes[last]
+        return self._runs.object_of(number), start, stop, self._crcs[number]
+
+    def _sample(self, number: int, span: bytes) -> Sample:
+        sample: Sample = {"__key__": self._keys.text(number)}
+        for member in range(self._first_members[number], self._first_members[number + 1]):
+            start = self._member_offsets[member]
+            sample[self._fields[self._member_fields[member]]] = span[start : start + self._member_sizes[member]]
+        return sample
+
+
+class _Scan:
+    def __init__(self, table: TableWriter) -> None:
+        self.runs = RunsWriter(table)
+        self.fields: dict[str, int] = {}
+        self.unused = 0
+        # For each sample:
+        self.keys = table.blobs("keys")
+        self._offsets = table.numbers("offsets")
+        self._crcs = table.numbers("crcs", "I")
+        self.first_members = table.numbers("first members")
+        # For each member:
+        self._member_fields = table.numbers("member fields", "H")
+        self._member_offsets = table.numbers("member offsets", "I")  # from its sample's
+        self.member_sizes = table.numbers("member sizes", "I")
+
+    def add_shard(self, shard: str, stream: BinaryIO, size: int) -> None:
         seen: set[str] = set()
-        current, fields = None, set()
-        for member in members:
+        current, fields, summed = None, set(), 0
+        for member in _members(shard, stream, size):
             name = unicodedata.normalize("NFC", posixpath.normpath(member.name)).lstrip("/")
             folder, leaf = posixpath.split(name)
             stem, _, field = leaf.partition(".")
@@ -66,14 +111,15 @@ class Tars:
                         "make the tar again with --sort=name"
                     )
                 seen.add(key)
-                current, fields = key, {"__key__"}
-                self._keys.append(key)
+                current, fields, summed = key, {"__key__"}, member.offset_data
+                self.keys.append(key.encode())
                 self._offsets.append(member.offset_data)
-                self._first_members.append(len(self._member_sizes))
+                self._crcs.append(0)
+                self.first_members.append(len(self.member_sizes))
             if field in fields:
                 raise InvalidInput(f"in {shard!r}, {name!r} gives its sample a second {field!r}; keep one of them")
             fields.add(field)
-            offset, number = member.offset_data - self._offsets[-1], self._fields.setdefault(field, len(self._fields))
+            offset, number = member.offset_data - self._offsets[-1], self.fields.setdefault(field, len(self.fields))
             if offset + member.size > _MAX_SAMPLE_BYTES or number == _MAX_FIELDS:
                 raise InvalidInput(
                     f"in {shard!r}, {name!r} is past the limit of 4 GiB in a sample or {_MAX_FIELDS:,} field names; "
@@ -81,24 +127,13 @@ class Tars:
                 )
             self._member_fields.append(number)
             self._member_offsets.append(offset)
-            self._member_sizes.append(member.size)
+            self.member_sizes.append(member.size)
+            self._sum(stream, summed, summed := member.offset_data + member.size)
 
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def read(self, numbers: Sequence[int]) -> list[Sample]:
-        samples: list[Sample] = []
-        ranges, places = [], []
-        for number in numbers:
-            shard = self._shards[bisect.bisect_right(self._shard_starts, number) - 1]
-            samples.append({"__key__": self._keys[number]})
-            for member in range(self._first_members[number], self._first_members[number + 1]):
-                start = self._offsets[number] + self._member_offsets[member]
-                ranges.append((shard, start, start + self._member_sizes[member]))
-                places.append((samples[-1], self._field_names[self._member_fields[member]]))
-        for (sample, field), data in zip(places, self._storage.get_ranges(ranges), strict=True):
-            sample[field] = data
-        return samples
+    def _sum(self, stream: BinaryIO, start: int, stop: int) -> None:
+        stream.seek(start)
+        for at in range(start, stop, _READ_BYTES):
+            self._crcs[-1] = crc32c(stream.read(min(_READ_BYTES, stop - at)), self._crcs[-1])
 
 
 def _unreadable(member: tarfile.TarInfo) -> str | None:

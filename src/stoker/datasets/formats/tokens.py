@@ -1,16 +1,24 @@
 """Little-endian token ids: raw as nanoGPT writes them, after llm.c's header, or beside Megatron's index."""
 
-import bisect
-import itertools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.datasets.formats.base import Sample, files_named, refuse_compressed
-from stoker.datasets.index import Index, Storage
+from stoker.datasets.formats.base import (
+    Fetch,
+    Format,
+    Options,
+    Runs,
+    RunsWriter,
+    Summary,
+    files_named,
+    refuse_compressed,
+)
+from stoker.datasets.storage.base import Piece, Storage
 from stoker.errors import InvalidInput
+from stoker.format.table import Table, TableWriter
 
 _TYPES = ("uint8", "uint16", "uint32", "int8", "int16", "int32", "int64")
 
@@ -28,53 +36,61 @@ class _File(NamedTuple):
     key: str
     dtype: str
     start: int
-    size: int  # of the whole file
 
 
-class Tokens:
+class Tokens(Format):
     """A sample is `seq_len` tokens; samples neither overlap nor cross files."""
 
-    def __init__(self, storage: Storage, index: Index, seq_len: int | None, dtype: object) -> None:
-        if not (isinstance(seq_len, int | np.integer) and seq_len > 0):
-            raise InvalidInput(f"tokens need seq_len, the number of tokens in a sample, but got {seq_len!r}")
-        asked = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
-        if dtype is not None and asked not in _TYPES:
-            raise InvalidInput(f"dtype must be one of {', '.join(_TYPES)}; got {dtype!r}")
-        self._storage = storage
-        numbers = files_named(index, (".bin",), "tokens")
-        sidecars = {index.name(n)[:-4]: n for n in range(len(index)) if index.name(n).lower().endswith(".idx")}
-        self._files: list[_File] = []
-        for number, start in zip(numbers, storage.get_ranges((index.key(n), 0, 16) for n in numbers), strict=True):
-            key, size = index.key(number), index.sizes[number]
-            if (sidecar := sidecars.get(index.name(number)[:-4])) is not None:
-                file = _beside_megatron(storage, key, size, index.key(sidecar), index.sizes[sidecar])
-            else:
-                file = _after_llmc(key, size, start) or _raw(key, size, start, None if dtype is None else asked)
-            if dtype is not None and file.dtype != asked:
-                raise InvalidInput(f"{key!r} says that its tokens are {file.dtype}, not {asked}; leave dtype out")
-            if self._files and file.dtype != (first := self._files[0]).dtype:
-                raise InvalidInput(f"{first.key!r} holds {first.dtype} but {key!r} {file.dtype}; keep them apart")
-            self._files.append(file)
-        self._dtype = np.dtype(self._files[0].dtype).newbyteorder("<")
-        self._sample_bytes = int(seq_len) * self._dtype.itemsize
-        self._starts = [0, *itertools.accumulate((f.size - f.start) // self._sample_bytes for f in self._files)]
-        self.identity = f"tokens/{seq_len}/{self._dtype.name}"
-        self.unused = len(index) - len(numbers) - sum(index.name(number)[:-4] in sidecars for number in numbers)
-        if not len(self):
-            raise InvalidInput(f"no file, {self._files[0].key!r} among them, has {seq_len:,} tokens; lower seq_len")
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def read(self, numbers: Sequence[int]) -> list[Sample]:
-        ranges = []
+    @staticmethod
+    def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
+        objects, seq_len, asked = storage.objects, options.seq_len, options.dtype
+        if seq_len is None:
+            raise InvalidInput("tokens need seq_len, the number of tokens in a sample")
+        if asked is not None and asked not in _TYPES:
+            raise InvalidInput(f"dtype must be one of {', '.join(_TYPES)}; got {asked!r}")
+        numbers = files_named(objects, (".bin",), "tokens")
+        sidecars = {objects.name(n)[:-4]: n for n in range(len(objects)) if objects.name(n).lower().endswith(".idx")}
+        runs, offsets = RunsWriter(table), table.numbers("offsets")
+        first, count, unused = None, 0, len(objects) - len(numbers)
         for number in numbers:
-            at = bisect.bisect_right(self._starts, number) - 1
-            start = self._files[at].start + (number - self._starts[at]) * self._sample_bytes
-            ranges.append((self._files[at].key, start, start + self._sample_bytes))
-        return [
-            {"tokens": np.frombuffer(data, self._dtype).astype(np.int64)} for data in self._storage.get_ranges(ranges)
-        ]
+            key, size, start = objects.key(number), objects.sizes[number], storage.read_range(number, 0, 16)
+            if (sidecar := sidecars.get(objects.name(number)[:-4])) is not None:
+                file, unused = _beside_megatron(storage, key, size, sidecar), unused - 1
+            else:
+                file = _after_llmc(key, size, start) or _raw(key, size, start, asked)
+            if asked is not None and file.dtype != asked:
+                raise InvalidInput(f"{key!r} says that its tokens are {file.dtype}, not {asked}; leave dtype out")
+            if file.dtype != (first := first or file).dtype:
+                raise InvalidInput(f"{first.key!r} holds {first.dtype} but {key!r} {file.dtype}; keep them apart")
+            runs.start(number, count)
+            offsets.append(file.start)
+            count += (size - file.start) // (sample_bytes := seq_len * np.dtype(file.dtype).itemsize)
+        assert first
+        if not count:
+            raise InvalidInput(f"no file, {first.key!r} among them, has {seq_len:,} tokens; lower seq_len")
+        table.facts |= {"dtype": first.dtype, "seq_len": seq_len}
+        return Summary(f"tokens/{seq_len}/{first.dtype}", count, count * sample_bytes, unused)
+
+    def __init__(self, storage: Storage, table: Table) -> None:
+        super().__init__(storage, table)
+        self._runs, self._offsets = Runs(table), table.numbers("offsets")
+        self.dtype = np.dtype(table.fact("dtype", str)).newbyteorder("<")
+        self._seq_len = table.fact("seq_len", int)
+
+    def span(self, number: int) -> Piece:
+        run, size = self._runs.find(number), self._seq_len * self.dtype.itemsize
+        start = self._offsets[run] + (number - self._runs.starts[run]) * size
+        return self._runs.objects[run], start, start + size, None
+
+    def fetch(self, numbers: Sequence[int]) -> Fetch:
+        return Fetch(
+            list(map(self.span, numbers)),
+            lambda spans: [{"tokens": np.frombuffer(span, self.dtype).astype(np.int64)} for span in spans],
+        )
+
+    def place(self, number: int) -> tuple[int, str]:
+        first = (number - self._runs.starts[run := self._runs.find(number)]) * self._seq_len
+        return self._runs.objects[run], f"tokens {first}:{first + self._seq_len}"
 
 
 def _raw(key: str, size: int, start: bytes, dtype: str | None) -> _File:
@@ -89,7 +105,7 @@ def _raw(key: str, size: int, start: bytes, dtype: str | None) -> _File:
             f"{key!r} has {size:,} bytes, which is no whole number of {dtype} tokens; "
             "check dtype, and that the file is complete"
         )
-    return _File(key, dtype, 0, size)
+    return _File(key, dtype, 0)
 
 
 def _after_llmc(key: str, size: int, start: bytes) -> _File | None:
@@ -100,11 +116,12 @@ def _after_llmc(key: str, size: int, start: bytes) -> _File | None:
     if version != known:
         raise InvalidInput(f"{key!r} has an llm.c header of version {version}, not {known}; store the raw tokens alone")
     _check_size(key, size, _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize, "its llm.c header")
-    return _File(key, dtype, _LLMC_HEADER_BYTES, size)
+    return _File(key, dtype, _LLMC_HEADER_BYTES)
 
 
-def _beside_megatron(storage: Storage, key: str, size: int, sidecar: str, sidecar_size: int) -> _File:
-    (head,) = storage.get_ranges([(sidecar, 0, _MEGATRON.size)])
+def _beside_megatron(storage: Storage, key: str, size: int, number: int) -> _File:
+    sidecar, sidecar_size = storage.objects.key(number), storage.objects.sizes[number]
+    head = storage.read_range(number, 0, _MEGATRON.size)
     magic, version, code, sequences, documents = _MEGATRON.unpack(head.ljust(_MEGATRON.size, b"\0"))
     if (magic, version) != (_MEGATRON_MAGIC, 1) or code not in _MEGATRON_TYPES:
         raise InvalidInput(f"{sidecar!r} is not Megatron's index of integer tokens; if {key!r} is raw, move it away")
@@ -114,10 +131,10 @@ def _beside_megatron(storage: Storage, key: str, size: int, sidecar: str, sideca
     dtype, end = _MEGATRON_TYPES[code], 0
     if sequences:
         last = offsets + 8 * (sequences - 1)
-        length, offset = storage.get_ranges([(sidecar, offsets - 4, offsets), (sidecar, last, last + 8)])
+        length, offset = storage.read([(number, offsets - 4, offsets, None), (number, last, last + 8, None)])
         end = int.from_bytes(offset, "little") + int.from_bytes(length, "little") * np.dtype(dtype).itemsize
     _check_size(key, size, end, repr(sidecar))
-    return _File(key, dtype, 0, size)
+    return _File(key, dtype, 0)
 
 
 def _check_size(key: str, size: int, expected: int, witness: str) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stoker.errors import InvalidInput
 
@@ -31,3 +31,14 @@ def expand(pattern: str) -> Iterator[str]:
     if math.prod(len(values) for values, _ in parts) > _MAX_NAMES:
         raise InvalidInput(f"{pattern!r} is past the limit of {_MAX_NAMES:,} names; give their folder instead")
     return map("".join, itertools.product(*([str(value).zfill(width) for value in values] for values, width in parts)))
+
+
+def named_by(pattern: str, exists: Callable[[str], bool]) -> tuple[str, list[str]]:
+    """The object that a pattern names, or else those that its braces do, in order; and the folder that they are in.
+
+    Megatron's .bin brings along the .idx beside it.
+    """
+    start = pattern if exists(pattern) else fixed_start(pattern)
+    keys = set(expand(pattern)) if start != pattern else set(filter(exists, [pattern]))
+    keys |= set(filter(exists, [key[:-3] + "idx" for key in keys if key.lower().endswith(".bin")]))
+    return start[: start.rfind("/") + 1], sorted(keys)

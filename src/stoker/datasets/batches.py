@@ -1,0 +1,112 @@
+"""Making a slot's batch: the same in whichever process it is made, and whenever its bytes were read."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.datasets.dataset import Data, by_part
+from stoker.datasets.formats.base import Fetch
+from stoker.datasets.order import Pick, Shuffle, derive_seed
+from stoker.datasets.schedule import Slot
+from stoker.datasets.storage.base import Piece
+from stoker.errors import InvalidInput
+
+
+class Pending(NamedTuple):
+    """A batch whose bytes have yet to be read."""
+
+    slot: Slot
+    parts: list[tuple[int, list[int], Fetch]]  # a dataset, the places in the batch that it fills, and with what
+
+    @property
+    def reads(self) -> list[tuple[int, list[Piece]]]:
+        return [(part, fetch.pieces) for part, _, fetch in self.parts]
+
+
+class Batches:
+    def __init__(self, data: Data, shuffle: Shuffle, seed: int, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+        self._data, self._shuffle, self._seed, self._collate_fn = data, shuffle, seed, collate_fn
+        self._samples = [part._samples for part in data._parts]
+        self.storages = [samples.storage for samples in self._samples]
+
+    @cached_property
+    def _order(self) -> Callable[[int, range], list[Pick]]:
+        return self._data._order(self._shuffle, self._seed)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_order"}
+
+    def __getitem__(self, slot: Slot) -> tuple[Slot, Any]:
+        pending = self.prepare(slot)
+        return slot, self.finish(pending, [self.storages[part].read(pieces) for part, pieces in pending.reads])
+
+    def prepare(self, slot: Slot) -> Pending:
+        # An empty batch takes its fields from some sample.
+        parts = by_part(self._order(slot.epoch, slot.positions or range(1))).items()
+        return Pending(slot, [(part, at, self._samples[part].format.fetch(numbers)) for part, (at, numbers) in parts])
+
+    def finish(self, pending: Pending, contents: list[list[bytes]]) -> Any:
+        epoch, positions = pending.slot.epoch, pending.slot.positions or range(1)
+        samples: list[Any] = [None] * len(positions)
+        datasets = [self._data._parts[part] for part, _, _ in pending.parts]
+        with self._preserved() if self._collate_fn or any(d.transform for d in datasets) else nullcontext():
+            for dataset, (_, places, fetch), content in zip(datasets, pending.parts, contents, strict=True):
+                for at, sample in zip(places, map(dataset._convert, fetch.finish(content)), strict=True):
+                    if dataset.transform:
+                        self._seed_all(derive_seed("transform", self._seed, epoch, positions[at]))
+                    samples[at] = dataset.transform(sample) if dataset.transform else sample
+            if self._collate_fn:
+                self._seed_all(derive_seed("collate", self._seed, epoch, positions.start))
+            batch = self._collate_fn(samples) if self._collate_fn else self._collated(samples)
+        return batch if pending.slot.positions else _emptied(batch)
+
+    def _collated(self, samples: list[Any]) -> Any:
+        try:
+            if isinstance(first := samples[0], Mapping):
+                for sample in samples:
+                    if differing := first.keys() ^ sample.keys():
+                        raise ValueError(f"only some have {next(iter(differing))!r}")
+            return self._collate(samples)
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RuntimeError) as error:
+            raise InvalidInput(
+                f"the samples of a batch cannot be stacked ({error}); make them alike in a transform, "
+                "or pass a collate_fn, such as list"
+            ) from error
+
+    def _collate(self, samples: list[Any]) -> Any:
+        match samples[0]:
+            case Mapping() as first:
+                return {name: self._collate([sample[name] for sample in samples]) for name in first}
+            case tuple() as first:
+                return getattr(first, "_make", tuple)([self._collate(list(f)) for f in zip(*samples, strict=True)])
+            case np.ndarray():
+                return np.stack(samples)
+        return np.array(samples) if all(isinstance(sample, Number | np.bool_) for sample in samples) else samples
+
+    def _seed_all(self, value: int) -> None:
+        random.seed(value)
+        np.random.seed([value >> 32, value & 0xFFFFFFFF])
+
+    @contextmanager
+    def _preserved(self) -> Iterator[None]:
+        """Leave the global generators as they were, so that loading data does not disturb the model's draws."""
+        states = random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _emptied(batch: Any) -> Any:
+    """A batch of one sample, as a batch of none with the same fields."""
+    if isinstance(batch, Mapping):
+        return {name: _emptied(value) for name, value in batch.items()}
+    if isinstance(batch, list | tuple) and len(batch) > 1:
+        return [_emptied(field) for field in batch]
+    return batch[:0] if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0) > 0 else batch

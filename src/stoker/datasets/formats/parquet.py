@@ -1,0 +1,166 @@
+"""Parquet: each row is a sample. A row group can only be decoded whole, so the latest few are kept decoded."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from stoker.datasets.formats.base import Fetch, Format, Options, Runs, RunsWriter, Sample, Summary, files_named
+from stoker.datasets.storage.base import ObjectFile, Piece, Storage
+from stoker.errors import InvalidInput, missing_extra
+from stoker.format.table import Table, TableWriter
+
+try:
+    import pyarrow
+    import pyarrow.parquet
+except ModuleNotFoundError as error:
+    raise missing_extra(error, "parquet") from error
+
+_WINDOW_BYTES, _WINDOW_GROUPS = 256 * 2**20, (2, 256)  # saved runs depend on these
+_FOOTERS = 256
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+@contextmanager
+def _decoding(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = " ".join(str(error).split())
+        raise InvalidInput(f"{what} cannot be read as Parquet ({cause:.200}); copy or make it again") from error
+
+
+def _footer(storage: Storage, file: int) -> Any:
+    with _decoding(repr(storage.objects.key(file))):
+        return pyarrow.parquet.read_metadata(ObjectFile(storage, file))
+
+
+def _chunks(footer: Any, group: int, columns: Sequence[str]) -> list[Any]:
+    row_group, nested = footer.row_group(group), tuple(f"{name}." for name in columns)
+    chunks = map(row_group.column, range(row_group.num_columns))
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(nested)]
+
+
+def _ranges(chunks: list[Any]) -> list[tuple[int, int]]:
+    """Where the chunks are, with neighbours joined."""
+    ranges: list[tuple[int, int]] = []
+    for chunk in chunks:
+        start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+        stop = start + chunk.total_compressed_size
+        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, stop))
+    return ranges
+
+
+def _columns(key: str, footer: Any, wanted: Sequence[str] | None) -> list[str]:
+    with _decoding(repr(key)):
+        names = footer.schema.to_arrow_schema().names
+    chosen = list(wanted or (name for name in names if not _PANDAS_INDEX.fullmatch(name)))
+    for name in chosen:
+        if (count := names.count(name)) != 1:
+            raise InvalidInput(
+                f"{key!r} has {count or 'no'} columns named {name!r}; pass columns=[...] from among {names!r:.300}"
+            )
+    return chosen
+
+
+class _Group:
+    """A row group, from when a batch first wants it."""
+
+    def __init__(self, run: int) -> None:
+        self.run = run
+        self.asked = False
+        self.rows: Any = None
+
+
+class Parquet(Format):
+    random_access = False
+
+    @staticmethod
+    def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
+        objects = storage.objects
+        files = files_named(objects, (".parquet",), "Parquet")
+        runs, groups = RunsWriter(table), table.numbers("groups")  # a run is a row group
+        first: tuple[str, list[str]] | None = None
+        rows = stored = decoded = 0
+        for file in files:
+            key, footer = objects.key(file), _footer(storage, file)
+            if not footer.num_rows:
+                continue
+            columns = _columns(key, footer, options.columns)
+            if differing := set(columns) ^ set((first := first or (key, columns))[1]):
+                raise InvalidInput(
+                    f"only one of {first[0]!r} and {key!r} has the column {min(differing)!r}; "
+                    "pass columns=[...] with those that all files have"
+                )
+            for group in range(footer.num_row_groups):
+                if count := footer.row_group(group).num_rows:
+                    chunks = _chunks(footer, group, columns)
+                    if count < 0 or not all(0 <= a <= b <= objects.sizes[file] for a, b in _ranges(chunks)):
+                        raise InvalidInput(f"row group {group} of {key!r} lies outside the file; copy or make it again")
+                    runs.start(file, rows)
+                    groups.append(group)
+                    rows += count
+                    stored += sum(chunk.total_compressed_size for chunk in chunks)
+                    decoded += sum(chunk.total_uncompressed_size for chunk in chunks)
+        if not (first and rows):
+            raise InvalidInput(f"no file, {objects.key(files[0])!r} among them, has a row; check the URL")
+        window = min(max(_WINDOW_BYTES * len(groups) // max(decoded, 1), _WINDOW_GROUPS[0]), _WINDOW_GROUPS[1])
+        table.facts |= {"columns": first[1], "window": window}
+        return Summary("/".join(["parquet", *(options.columns or ())]), rows, stored, len(objects) - len(files))
+
+    def __init__(self, storage: Storage, table: Table) -> None:
+        super().__init__(storage, table)
+        self._runs, self._groups = Runs(table), table.numbers("groups")
+        self._columns, self._window = table.fact("columns", list[str]), table.fact("window", int)
+        self._footer = functools.lru_cache(_FOOTERS)(functools.partial(_footer, storage))
+        self._group = functools.lru_cache(self._window)(_Group)
+
+    def blocks(self) -> tuple[Sequence[int], int]:
+        return self._runs.starts, self._window
+
+    def place(self, number: int) -> tuple[int, str]:
+        file = self._runs.objects[run := self._runs.find(number)]
+        while run and self._runs.objects[run - 1] == file:
+            run -= 1
+        return file, f"row {number - self._runs.starts[run]}"
+
+    def fetch(self, numbers: Sequence[int]) -> Fetch:
+        wanted: dict[int, list[int]] = defaultdict(list)  # by run, the places among `numbers`
+        for at, number in enumerate(numbers):
+            wanted[self._runs.find(number)].append(at)
+        groups = list(map(self._group, wanted))
+        pieces = [[] if group.asked else self._pieces(group.run) for group in groups]
+        for group in groups:
+            group.asked = True
+
+        def finish(contents: list[bytes]) -> list[Sample]:
+            samples: dict[int, Sample] = {}
+            unread = iter(contents)
+            for group, own in zip(groups, pieces, strict=True):
+                known = [(start, next(unread)) for _, start, _, _ in own]
+                rows = [numbers[at] - self._runs.starts[group.run] for at in wanted[group.run]]
+                samples.update(zip(wanted[group.run], self._take(group, known, rows), strict=True))
+            return [samples[at] for at in range(len(numbers))]
+
+        return Fetch([piece for own in pieces for piece in own], finish)
+
+    def _pieces(self, run: int) -> list[Piece]:
+        chunks = _chunks(self._footer(file := self._runs.objects[run]), self._groups[run], self._columns)
+        return [(file, start, stop, None) for start, stop in _ranges(chunks)]
+
+    def _take(self, group: _Group, known: list[tuple[int, bytes]], rows: list[int]) -> Any:
+        """What is not `known` is read here, as when the batch that asked for the group was never made."""
+        file, number = self._runs.objects[group.run], self._groups[group.run]
+        with _decoding(f"row group {number} of {self._objects.key(file)!r}"):
+            if group.rows is None:
+                source, options = ObjectFile(self._storage, file, known), {"page_checksum_verification": True}
+                reader = pyarrow.parquet.ParquetFile(source, metadata=self._footer(file), pre_buffer=False, **options)
+                group.rows = reader.read_row_group(number, self._columns, use_threads=False).select(self._columns)
+            try:
+                return group.rows.take(rows).to_pylist()
+            except (pyarrow.ArrowNotImplementedError, pyarrow.ArrowInvalid):  # string views, or past 2 GiB of text
+                return [group.rows.slice(row, 1).to_pylist()[0] for row in rows]

@@ -1,0 +1,173 @@
+"""Batches in an order that a restored run repeats exactly, on any number of ranks."""
+
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from stoker.datasets.batches import Batches
+from stoker.datasets.dataset import Data, whole_number
+from stoker.datasets.order import ORDER_VERSION, Shuffle
+from stoker.datasets.read_ahead import ReadAhead
+from stoker.datasets.schedule import Schedule, Skip, Slot
+from stoker.datasets.state import State, adopt, parse_state, sources_of
+from stoker.errors import InvalidInput
+
+READ_AHEAD_BYTES = 128 * 2**20
+
+
+class Loader:
+    """One `for` yields this rank's batches, of NumPy arrays, for the rest of an epoch; with `restart`, for all of it.
+
+    The state counts the samples that have been handed out, not those read ahead, and is the same on every rank.
+    With `micro_batch_size` it moves only when a global batch is complete.
+    """
+
+    def __init__(
+        self,
+        dataset: Data,
+        global_batch_size: int = 512,
+        micro_batch_size: int | None = None,
+        seed: int = 0,
+        shuffle: Shuffle = True,
+        drop_last: bool = True,
+        *,
+        dp_rank: int | None = None,
+        dp_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        restart: bool = False,
+        read_ahead_bytes: int = READ_AHEAD_BYTES,
+    ) -> None:
+        if not isinstance(dataset, Data):
+            raise InvalidInput(f"Loader takes Stoker's Dataset or Mixture, not a {type(dataset).__name__}")
+        if shuffle not in (True, False, "global", "block"):
+            raise InvalidInput(f"shuffle must be True, False, 'global' or 'block', not {shuffle!r}")
+        if (dp_rank is None) != (dp_size is None):
+            raise InvalidInput("pass both dp_rank and dp_size, or neither")
+        self.dataset = dataset
+        self.epoch = 0
+        self.step: int | None = None  # of the latest batch: from 0, through all epochs, counting skipped steps
+        self.wait_seconds = 0.0  # how long the training loop has waited for batches
+        self._global_batch_size = whole_number(global_batch_size, "global_batch_size", 1)
+        self._micro_batch_size = (
+            None if micro_batch_size is None else whole_number(micro_batch_size, "micro_batch_size", 1)
+        )
+        self._seed = whole_number(seed, "seed")
+        self._shuffle: Shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
+        self._drop_last = bool(drop_last)
+        self._given_ranks = (
+            None if dp_size is None else (whole_number(dp_rank, "dp_rank"), whole_number(dp_size, "dp_size", 1))
+        )
+        self._collate_fn = collate_fn
+        self._restart = restart
+        self._read_ahead_bytes = whole_number(read_ahead_bytes, "read_ahead_bytes", 0)
+        self._skips: tuple[Skip, ...] = ()
+        self._position = 0
+        self._moves = 0  # an iterator that sees this change has been overtaken
+        self._schedule()
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch."""
+        return len(self._schedule())
+
+    def __iter__(self) -> Iterator[Any]:
+        asked = time.perf_counter()
+        epoch, position = self._next_place()
+        self._move_to(epoch, 0 if self._restart else position)
+        moves = self._moves
+        try:
+            while self._next_place()[0] == epoch:  # once, and again after each new skip
+                schedule = self._schedule()
+                with closing(self._load(schedule.slots(epoch, self._position))) as batches:
+                    for slot, batch in batches:
+                        self.step, self._position = slot.step, slot.consumed
+                        self.wait_seconds += time.perf_counter() - asked
+                        yield batch
+                        asked = time.perf_counter()
+                        if moves != self._moves:
+                            raise InvalidInput(
+                                "the loader was restored or iterated again inside this loop; leave the loop first"
+                            )
+                        if slot.ends_step and self._skips != schedule.skips:
+                            break
+        finally:
+            if moves == self._moves:
+                self._move_to(*self._next_place())
+
+    def skip(self, start: int, stop: int) -> None:
+        """Leave out the steps from `start` up to `stop`, as `step` counts them. Call it on every rank.
+
+        The state remembers it, and repeating the call changes nothing.
+        """
+        start = whole_number(start, "start", 0)
+        self._add_skips([Skip(start, whole_number(stop, "stop", start), self._global_batch_size)])
+
+    def samples_of(self, step: int) -> list[str]:
+        """Where the samples of a step's global batch are, in their order in it. Nothing is read."""
+        epoch, position = self._schedule().place_of(whole_number(step, "step", 0))
+        positions = range(position, min(position + self._global_batch_size, len(self.dataset)))
+        picks = self.dataset._order(self._shuffle, self._seed)(epoch, positions)
+        return [self.dataset._parts[part]._samples.name(number) for part, number in picks]
+
+    def state_dict(self) -> dict[str, Any]:
+        epoch, position = self._next_place()
+        state = State(
+            **msgspec.structs.asdict(sources_of(self.dataset)),
+            epoch=epoch,
+            position=position,
+            order=ORDER_VERSION,
+            seed=self._seed,
+            shuffle=self._shuffle,
+            skips=list(self._skips),
+            global_batch_size=self._global_batch_size,
+            drop_last=self._drop_last,
+        )
+        return msgspec.json.decode(msgspec.json.encode(state), type=dict[str, Any])  # equal after any way of saving it
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """If the data has changed since, the dataset goes back to the version that the state was saved with."""
+        saved = parse_state(state)
+        self._schedule()
+        for name, ours in (("order", ORDER_VERSION), ("seed", self._seed), ("shuffle", self._shuffle)):
+            if (theirs := getattr(saved, name)) != ours:
+                raise self._misfit(saved, f"{name} {theirs}", f"{name} {ours}")
+        if cause := adopt(self.dataset, saved):
+            raise self._misfit(saved, f"dataset {saved.dataset:.200}", f"dataset {self.dataset._identity:.200}", cause)
+        self._add_skips([Skip(*skip) for skip in saved.skips])
+        self._move_to(saved.epoch, saved.position)
+        self.step = None
+
+    def _misfit(self, saved: State, theirs: str, ours: str, cause: str = "use the same") -> InvalidInput:
+        return InvalidInput(
+            f"the loader's state is for {theirs} ({saved.url}), but this loader has {ours} ({self.dataset.url}); "
+            f"{cause}, or start the data over by leaving the loader out with restore(state, only=[...])"
+        )
+
+    def _add_skips(self, skips: list[Skip]) -> None:
+        self._skips = tuple(sorted({*self._skips, *skips}))
+
+    def _ranks(self) -> tuple[int, int]:
+        return self._given_ranks or (0, 1)
+
+    def _schedule(self) -> Schedule:
+        ranks = self._ranks()  # first, since agreeing with them may change the dataset
+        sizes = len(self.dataset), self._global_batch_size, self._micro_batch_size
+        return Schedule(*sizes, self._drop_last, *ranks, self._skips)
+
+    def _next_place(self) -> tuple[int, int]:
+        return self._schedule().next_place(self.epoch, self._position)
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self._position = epoch, position
+        self._moves += 1
+
+    def _load(self, slots: Iterator[Slot]) -> Generator[tuple[Slot, Any]]:
+        return self._read_ahead(Batches(self.dataset, self._shuffle, self._seed, self._collate_fn), slots)
+
+    def _read_ahead(self, batches: Batches, slots: Iterator[Slot]) -> Generator[tuple[Slot, Any]]:
+        ahead = ReadAhead(batches.storages, map(batches.prepare, slots), self._read_ahead_bytes)
+        with closing(ahead.batches()) as read:
+            for pending, contents in read:
+                yield pending.slot, batches.finish(pending, contents)

@@ -1,0 +1,144 @@
+"""Reading batches before they are wanted, within a budget of bytes.
+
+Only time depends on it: whatever the reading process has not delivered is read here. That is how the first
+batches come while it starts, and how an error is raised by the batch that it belongs to.
+"""
+
+import time
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from stoker.datasets.batches import Pending
+from stoker.datasets.reader_process import ReaderProcess, Request
+from stoker.datasets.storage.base import Piece, Storage
+
+_WORTH_SECONDS = 0.02  # of reading here, before a process is worth starting
+_SILENT_SECONDS = 60
+_JOB_BYTES, _JOB_PIECES = 8 * 2**20, 4096
+_MAX_JOBS = 128  # few enough that neither side can fill the socket
+_MAX_BATCHES = 128
+_NEW_BATCHES = 4  # in one turn, so that getting ahead does not itself stall the loop
+
+
+@dataclass(eq=False)
+class _Job:
+    storage: int
+    pieces: list[Piece]
+    size: int = 0
+    offset: int | None = None  # in the shared memory, once it has been sent
+
+
+class ReadAhead:
+    def __init__(self, storages: Sequence[Storage], wanted: Iterator[Pending], budget_bytes: int) -> None:
+        self._storages, self._wanted, self._budget_bytes = storages, wanted, budget_bytes
+        self._batches: deque[tuple[Pending, list[list[_Job]]]] = deque()
+        self._unsent: deque[_Job] = deque()
+        self._sent: deque[_Job] = deque()  # they fill the memory as a ring, up to `_end`
+        self._end = 0
+        self._process: ReaderProcess | None = None
+        self._ready = False
+        self._read_seconds = 0.0
+
+    def batches(self) -> Generator[tuple[Pending, list[list[bytes]]]]:
+        try:
+            while self._batches or self._plan():
+                pending, parts = self._batches.popleft()
+                yield pending, [[data for job in jobs for data in self._take(job)] for jobs in parts]
+        finally:
+            if self._process:
+                self._process.close()
+
+    def _plan(self) -> bool:
+        if not (pending := next(self._wanted, None)):
+            return False
+        parts = [self._split(storage, pieces) for storage, pieces in pending.reads]
+        self._batches.append((pending, parts))
+        self._unsent.extend(job for jobs in parts for job in jobs)
+        return True
+
+    def _split(self, storage: int, pieces: list[Piece]) -> list[_Job]:
+        jobs: list[_Job] = []
+        most = min(_JOB_BYTES, self._budget_bytes // 4) if self._ready else 2**62
+        for piece in pieces:
+            size = piece[2] - piece[1]
+            if not jobs or jobs[-1].size + size > most or len(jobs[-1].pieces) == _JOB_PIECES:
+                jobs.append(_Job(storage, []))
+            jobs[-1].pieces.append(piece)
+            jobs[-1].size += size
+        return jobs
+
+    def _take(self, job: _Job) -> list[bytes]:
+        if self._unsent and self._unsent[0] is job:
+            self._unsent.popleft()
+        contents = None
+        try:
+            contents = self._collect(job)
+            self._get_ahead()
+        except OSError as error:
+            self._give_up(error)
+        if contents is None:
+            started = time.perf_counter()
+            contents = self._storages[job.storage].read(job.pieces)
+            self._read_seconds += time.perf_counter() - started
+        return contents
+
+    def _collect(self, job: _Job) -> list[bytes] | None:
+        if not self._process or (at := job.offset) is None:
+            return None
+        if not (reply := self._process.receive(_SILENT_SECONDS)):
+            raise TimeoutError("it does not answer")
+        self._sent.popleft()
+        counters, memory = self._storages[job.storage].counters(), self._process.memory
+        for name, count in reply.counts.items():
+            counters.add(name, count)
+        if not reply.filled:
+            return None
+        return [bytes(memory[at : (at := at + stop - start)]) for _, start, stop, _ in job.pieces]
+
+    def _get_ahead(self) -> None:
+        if not self._process:
+            if self._budget_bytes and self._read_seconds >= _WORTH_SECONDS:
+                self._process = ReaderProcess(self._storages, self._budget_bytes)
+            return
+        self._ready = self._ready or bool(self._process.receive(0))
+        new_batches = 0
+        while self._ready and len(self._sent) < _MAX_JOBS:
+            if self._unsent:
+                if not self._send(self._process, self._unsent[0]):
+                    return
+                self._unsent.popleft()
+            elif new_batches == _NEW_BATCHES or len(self._batches) >= _MAX_BATCHES or not self._plan():
+                return
+            else:
+                new_batches += bool(self._unsent)
+
+    def _send(self, process: ReaderProcess, job: _Job) -> bool:
+        """Returns False if it must wait for room. One that can never fit is passed over."""
+        listed = msgspec.msgpack.encode(job.pieces)
+        if (size := job.size + len(listed)) > self._budget_bytes:
+            return True
+        if (offset := self._room_for(size)) is None:
+            return False
+        job.offset, self._end = offset, offset + size
+        process.memory[offset + job.size : self._end] = listed
+        process.send(Request(job.storage, offset, job.size, len(listed)))
+        self._sent.append(job)
+        return True
+
+    def _room_for(self, size: int) -> int | None:
+        if not self._sent:
+            return 0
+        oldest = self._sent[0].offset or 0
+        if self._end + size <= (self._budget_bytes if self._end > oldest else oldest):
+            return self._end
+        return 0 if size <= oldest < self._end else None
+
+    def _give_up(self, error: OSError) -> None:
+        if self._process:
+            self._process.close()
+        self._process, self._ready, self._budget_bytes = None, False, 0
+        warnings.warn(f"the process that reads ahead has failed ({error}); this epoch goes on without it", stacklevel=1)

@@ -1,0 +1,104 @@
+"""All that a dataset needs of the place where its data is."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+from stoker.client.plan_table import Piece as Piece
+from stoker.client.store import Store
+from stoker.client.urls import Url
+from stoker.datasets.storage.objects import Objects
+from stoker.format._kernel import new_bytes
+from stoker.format.table import Table, TableWriter
+from stoker.metrics import Counters
+
+_SCAN_BYTES = 4 * 2**20
+
+
+class Storage(ABC):
+    """The data at one version. A pickled copy maps the same index, or gets its own on another host."""
+
+    url: str
+    version: str  # lets `at` find the data again as it is now
+
+    @cached_property
+    def objects(self) -> Objects:
+        return Objects(self._find_objects())
+
+    @abstractmethod
+    def _find_objects(self) -> Table: ...
+
+    @abstractmethod
+    def read_into(self, pieces: Sequence[Piece], targets: Sequence[memoryview]) -> None:
+        """Fill each target with exactly the bytes that were indexed, or raise."""
+
+    @abstractmethod
+    def derived(self, name: str, build: Callable[[], TableWriter]) -> Table:
+        """A table that depends on nothing but the objects' names and bytes. It is built only if none is kept."""
+
+    @abstractmethod
+    def at(self, version: str) -> "Storage":
+        """The same place at another version. Raises NotFound if that has not been kept."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def held_by(self, store: Store, owner: Url) -> AbstractContextManager[object]:
+        """Where it can be done, keep this version for as long as the object that is written meanwhile exists."""
+        return nullcontext()
+
+    def counters(self) -> Counters:
+        return Counters(())
+
+    def read(self, pieces: Sequence[Piece]) -> list[bytes]:
+        fresh = [new_bytes(stop - start) for _, start, stop, _ in pieces]
+        self.read_into(pieces, [target for _, target in fresh])
+        return [data for data, _ in fresh]
+
+    def read_range(self, number: int, start: int, stop: int) -> bytes:
+        """`stop` may lie past the object's end."""
+        size = self.objects.sizes[number]
+        return self.read([(number, min(start, size), min(stop, size), None)])[0]
+
+    def open(self, number: int) -> io.BufferedReader:
+        """An object as a file, for going through it once."""
+        return io.BufferedReader(ObjectFile(self, number), min(_SCAN_BYTES, self.objects.sizes[number] + 1))
+
+    def __getstate__(self) -> dict[str, object]:
+        mapped = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in mapped}
+
+
+class ObjectFile(io.RawIOBase):
+    def __init__(self, storage: Storage, number: int, known: Sequence[tuple[int, bytes]] = ()) -> None:
+        """`known` are parts that have been read already, by where they start."""
+        self._storage, self._number, self._known = storage, number, known
+        self._size = storage.objects.sizes[number]
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        target = memoryview(buffer).cast("B")[: max(0, self._size - start)]
+        stop = start + len(target)
+        for at, data in self._known:
+            if at <= start and stop <= at + len(data):
+                target[:] = memoryview(data)[start - at : stop - at]
+                break
+        else:
+            self._storage.read_into([(self._number, start, stop, None)], [target])
+        self._position = stop
+        return len(target)

@@ -1,0 +1,157 @@
+"""A dataset's objects in a bucket, pinned. Its index is kept in the bucket too, if the key may write there."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+
+from stoker.client.annex import Annex
+from stoker.client.plan_table import PlanTable, PlanTableWriter
+from stoker.client.stamped import Stamped, first_keys
+from stoker.client.store import Store, view_of
+from stoker.client.urls import Url
+from stoker.datasets.storage import shelf
+from stoker.datasets.storage.base import Piece, Storage
+from stoker.datasets.storage.braces import fixed_start, named_by
+from stoker.datasets.storage.objects import ObjectsWriter, is_litter
+from stoker.errors import AccessDenied, Corrupt, NoSpace, NotFound, StokerError
+from stoker.format.checksum import crc32c
+from stoker.format.plan import ObjectInfo
+from stoker.format.table import Table, TableWriter
+from stoker.metrics import Counters
+
+_BATCH_OBJECTS = 2048
+_COPY_BYTES = 16 * 2**20
+_PROBES = 256
+_MOVED_SHARE = 1 / 16  # past which planning all objects anew costs less than missing them one by one
+
+
+def _prefix_for(store: Store, url: Url) -> str:
+    """Enough for all that the URL may name, which for Megatron's .bin includes the .idx beside it."""
+    keys = first_keys(view_of(store, url), url.folder, 256)
+    if not url.key or len(keys) == 256 or not all(is_litter(key.removeprefix(url.folder)) for key in keys):
+        return url.folder
+    start = fixed_start(url.key)
+    return start[:-3] if start.lower().endswith(".bin") else start
+
+
+class BucketStorage(Storage):
+    def __init__(self, store: Store, url: Url, version: str | None = None) -> None:
+        self.url = str(url)
+        self._store, self._url = store, url
+        self._bucket = store.bucket(url.bucket)
+        if version is None:
+            self._prefix = _prefix_for(store, url)
+            self._view = Stamped(view_of(store, url), self._prefix)
+        else:
+            self._prefix = version.partition(":")[2]
+            self._view = Stamped.at(self._bucket, version.partition(":")[0], self._prefix)
+        self.version = f"{self._view.stamp.hex()}:{self._prefix}"
+        self._copied = False
+
+    def at(self, version: str) -> Storage:
+        return BucketStorage(self._store, self._url, version)
+
+    def close(self) -> None:
+        self._view.close()
+
+    def counters(self) -> Counters:
+        return self._view._access().session.counters
+
+    def snapshot(self, name: str) -> Url:
+        self._view.snapshot(name)
+        return replace(self._url, snapshot=name)
+
+    @contextmanager
+    def held_by(self, store: Store, owner: Url) -> Iterator[None]:
+        try:
+            pin = self._view.pin_for(store.bucket(owner.bucket), owner.key)
+        except (NotFound, AccessDenied) as error:  # which must not cost a checkpoint
+            warnings.warn(f"{owner} cannot keep {self.url} as it was read: {error}", stacklevel=1)
+            pin = None
+        try:
+            yield
+        finally:
+            if pin:
+                pin.release()
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_copied": True}
+
+    @cached_property
+    def _plans(self) -> PlanTable:
+        return PlanTable(self.objects.table)
+
+    def read_into(self, pieces: Sequence[Piece], targets: Sequence[memoryview]) -> None:
+        missed = self._plans.read(self._view._planner().access, pieces, targets)
+        ranges = [(self.objects.key(pieces[at][0]), *pieces[at][1:3]) for at in missed]
+        for at, (key, _, _), data in zip(missed, ranges, self._view.get_ranges(ranges), strict=True):
+            if len(data) != len(targets[at]) or pieces[at][3] not in (None, crc32c(data)):
+                raise Corrupt(f"{key!r} does not match the index of {self.url}; run `stoker fsck`")
+            targets[at][:] = data
+
+    def derived(self, name: str, build: Callable[[], TableWriter]) -> Table:
+        return self._table(name, shelf.name_for(self.objects.digest, name), build, lambda table: True)
+
+    def _find_objects(self) -> Table:
+        on_shelf = shelf.name_for(self._view.stamp, self._url.key)
+        return self._table("objects", on_shelf, self._list_objects, self._is_in_place)
+
+    def _table(
+        self, name: str, on_shelf: str, build: Callable[[], TableWriter], good: Callable[[Table], bool]
+    ) -> Table:
+        if self._copied and (table := shelf.find(on_shelf)):
+            return table
+        annex, name = Annex(self._bucket, self._view.stamp), f"{shelf.name_for(self._url.key)}/{name}"
+        with shelf.turn(on_shelf):
+            stored = next(iter(annex.parts(name)), None)
+            table = shelf.find(on_shelf)
+            if stored and not (table and good(table)):
+                with suppress(Corrupt, NotFound), annex.open(stored) as file:
+                    table = shelf.keep(on_shelf, iter(partial(file.read, _COPY_BYTES), b""))
+            if not (table and good(table)):
+                table, stored = shelf.keep(on_shelf, build().encode()), None
+            if not stored:
+                self._store_table(annex, name, table)
+        return table
+
+    def _store_table(self, annex: Annex, name: str, table: Table) -> None:
+        """For other hosts. Where it cannot be done each makes its own, so that is no reason to stop training."""
+        about = {"key": self._url.key} | table.fact("about", dict[str, str])
+        try:
+            with annex.add(name, about) as file:
+                file.write(table.data)
+        except (AccessDenied, NoSpace):
+            pass
+        except StokerError as error:
+            warnings.warn(f"the index of {self.url} is kept only on this host: {error}", stacklevel=1)
+
+    def _selected(self) -> tuple[str, Iterator[ObjectInfo]]:
+        if self._prefix == self._url.folder:
+            return self._prefix, self._view.list(self._prefix)
+        folder, keys = named_by(self._url.key, self._view.exists)
+        return folder, iter(self._view._stat_many(keys))
+
+    def _list_objects(self) -> TableWriter:
+        folder, infos = self._selected()
+        table, litter, count = TableWriter(), 0, 0
+        objects, plans = ObjectsWriter(table, folder), PlanTableWriter(table)
+        while batch := list(itertools.islice(infos, _BATCH_OBJECTS)):
+            wanted = [info for info in batch if not is_litter(info.key.removeprefix(folder))]
+            for info in wanted:
+                objects.add(info.key.removeprefix(folder), info.size, info.crc32c)
+            plans.add(self._view._planner(), [info.key for info in wanted])
+            litter, count = litter + len(batch) - len(wanted), count + len(wanted)
+        if not count:
+            raise NotFound(f"there is no data at {self.url}; check the URL, or load some with `stoker cp -r`")
+        table.facts["about"] = {}
+        return objects.finish(litter)
+
+    def _is_in_place(self, table: Table) -> bool:
+        """Whether the keeper has left most objects where they were, going by a few."""
+        folder, names, plans = table.fact("folder", str), table.blobs("names"), PlanTable(table)
+        numbers = range(0, len(names), -(-len(names) // _PROBES))
+        planned = self._view._planner().fetch([folder + names.text(number) for number in numbers], 1)
+        return sum(map(plans.has_moved, numbers, planned)) <= _MOVED_SHARE * len(numbers)

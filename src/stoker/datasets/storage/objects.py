@@ -1,0 +1,52 @@
+"""The objects that make up a dataset, numbered in key order."""
+
+import hashlib
+
+from stoker.format.table import Table, TableWriter
+
+_LITTER_NAMES = {"", ".ds_store", ".directory", ".gitkeep", "thumbs.db", "desktop.ini"}  # "" is a folder's marker
+_LITTER_FOLDERS = {
+    *("__MACOSX", ".Spotlight-V100", ".Trashes", ".fseventsd", "$RECYCLE.BIN", "@eaDir", ".git", ".ipynb_checkpoints")
+}
+
+
+def is_litter(name: str) -> bool:
+    *folders, leaf = name.split("/")
+    return leaf.lower() in _LITTER_NAMES or leaf.startswith("._") or not _LITTER_FOLDERS.isdisjoint(folders)
+
+
+class ObjectsWriter:
+    def __init__(self, table: TableWriter, folder: str) -> None:
+        self._table = table
+        self._folder = folder
+        self._names = table.blobs("names")
+        self._sizes = table.numbers("sizes")
+        self._crcs = table.numbers("crcs", "I")
+        self._digest = hashlib.blake2b(digest_size=8)
+
+    def add(self, name: str, size: int, crc: int) -> None:
+        self._names.append(name.encode())
+        self._sizes.append(size)
+        self._crcs.append(crc)
+        self._digest.update(f"{len(name)} {name} {size} {crc}\n".encode())
+
+    def finish(self, litter: int) -> TableWriter:
+        self._table.facts |= {"folder": self._folder, "digest": self._digest.hexdigest(), "litter": litter}
+        return self._table
+
+
+class Objects:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.folder = table.fact("folder", str)
+        self.digest = table.fact("digest", str)  # the same for a copy of the data in any other place
+        self.litter = table.fact("litter", int)  # how many objects were left out
+        self.name = table.blobs("names").text  # below the folder
+        self.sizes = table.numbers("sizes")
+        self.crcs = table.numbers("crcs")
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def key(self, number: int) -> str:
+        return self.folder + self.name(number)
