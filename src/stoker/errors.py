@@ -51,8 +51,12 @@ class MessageTooLarge(InvalidInput):
     """A request or its reply is past the RPC message limit."""
 
 
+class MissingExtra(ImportError):
+    """An optional dependency is not installed."""
+
+
 def missing_extra(error: ImportError, extra: str) -> ImportError:
-    return ImportError(f"{error.name} is not installed; in Stoker's checkout, run: pip install '.[{extra}]'")
+    return MissingExtra(f"{error.name} is not installed; in Stoker's checkout, run: pip install '.[{extra}]'")
 
 
 def from_os_error(error: OSError, doing: str) -> StokerError:

@@ -1,10 +1,7 @@
 """Files as people really save them give the same samples as clean ones, and damaged ones are refused by position."""
 
 import gzip
-import io
 import json
-import pickle
-import struct
 import subprocess
 import tarfile
 import unicodedata
@@ -13,8 +10,8 @@ import numpy as np
 import pytest
 
 from stoker import InvalidInput, NotFound
-from stoker.datasets import Dataset
 from stoker.datasets.storage.braces import expand
+from tests.support.datasets import llmc, megatron, tar
 
 LONG = "d/" + "long é" * 40
 MEMBERS = {"a.jpg": b"A" * 700, "a.cls": b"0", f"{LONG}.jpg": b"B", f"{LONG}.seg.png": b"", "z.jpg": b"Z" * 512}
@@ -25,29 +22,6 @@ SAMPLES = [
 ]
 ROWS = [{"text": "café \u2028 \U0001f600", "n": 2**70}, {"text": "two\nlines", "x": float("inf")}, {}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-@pytest.fixture
-def read(local):
-    bucket = local.create_bucket("data")
-
-    def read(objects, url="d", **options):
-        bucket.put_many({f"d/{name}": content for name, content in objects.items()})
-        read.samples = samples = pickle.loads(pickle.dumps(Dataset(f"stoker://data/{url}", **options)))
-        return samples.__getitems__(range(len(samples)))
-
-    return read
-
-
-def tar(members, format=tarfile.PAX_FORMAT):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
-        for name, content in members.items() if isinstance(members, dict) else members:
-            info = tarfile.TarInfo(name)
-            if isinstance(content, str):
-                info.type, info.linkname, content = tarfile.LNKTYPE, content, b""
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return file.getvalue()
 
 
 def renamed(change):
@@ -80,7 +54,7 @@ def test_a_tar_from_the_real_program_with_litter(read, tmp_path):
 def test_a_tar_cut_anywhere_is_refused(read):
     whole = tar(MEMBERS)
     for length in [*range(0, len(whole.rstrip(b"\0")) + 512, 128), 1, 1537]:
-        with pytest.raises(InvalidInput, match=r"'d/0.tar' is (cut short|not a whole tar)"):
+        with pytest.raises(InvalidInput, match=r"d/0.tar' is (cut short|not a whole tar)"):
             read({"0.tar": whole[:length]})
 
 
@@ -138,7 +112,7 @@ def test_json_lines(read, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b'{}\n\n{"cut": "he', r"line 3 of 'd/a.jsonl' is not a JSON object \(Unterminated"),
+        (b'{}\n\n{"cut": "he', r"line 3 of '.*d/a.jsonl' is not a JSON object \(Unterminated"),
         (b'{\n  "pretty": 1\n}', "line 1 .* one whole object on each line"),
         (b"{}\n[1]", "line 2 .* another kind"),
         (b"{}{}", "line 1 .* column 3"),
@@ -173,19 +147,8 @@ def test_labels(read):
     apart = unicodedata.normalize("NFD", "été")
     found = read({"z/deep/1.jpg": b"", "été/2.jpg": b"", f"{apart}/3.jpg": b"", ".DS_Store": b""}, labels=True)
     assert read.samples.classes == ["z", "été"] and [sample["label"] for sample in found] == [1, 0, 1]
-    with pytest.raises(InvalidInput, match=r"'d/loose.jpg' is in no folder"):
+    with pytest.raises(InvalidInput, match=r"d/loose.jpg' is in no folder"):
         read({"loose.jpg": b""}, labels=True)
-
-
-def llmc(magic, version, tokens):
-    return struct.pack("<iii", magic, version, len(tokens)).ljust(1024, b"\0") + tokens.tobytes()
-
-
-def megatron(code, tokens, lengths):
-    offsets = np.cumsum([0, *lengths[:-1]], dtype="<i8") * tokens.itemsize
-    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
-    documents = np.arange(len(lengths) + 1, dtype="<i8")
-    return {"t.bin": tokens.tobytes(), "t.idx": head + b"".join(map(bytes, (np.int32(lengths), offsets, documents)))}
 
 
 SMALL, LARGE = np.arange(7, dtype="<u2"), np.arange(7, dtype="<u4") + 70_000
@@ -212,7 +175,7 @@ def test_token_files_that_say_their_own_type(read, objects, tokens, url):
         ({"t.bin": llmc(20240801, 7, LARGE)}, {"dtype": "uint16"}, "are uint32, not uint16"),
         (megatron(4, LARGE, [7]), {"dtype": "uint16"}, "are int32, not uint16"),
         ({"t.bin": llmc(20240520, 1, SMALL)[:-2]}, {}, "has 1,036 bytes, but its llm.c header says 1,038"),
-        (megatron(8, SMALL, [2, 6]), {}, r"has 14 bytes, but 'd/t.idx' says 16"),
+        (megatron(8, SMALL, [2, 6]), {}, r"has 14 bytes, but '.*d/t.idx' says 16"),
         (megatron(7, LARGE, [7]), {}, "integer tokens"),
         ({"t.bin": SMALL, "t.idx": megatron(8, SMALL, [7])["t.idx"][:40]}, {}, "copy it again"),
         ({"a.bin": llmc(20240520, 1, SMALL), "b.bin": llmc(20240801, 7, LARGE)}, {}, "keep them apart"),

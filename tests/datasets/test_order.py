@@ -1,9 +1,12 @@
+import itertools
 from collections import Counter
+from fractions import Fraction
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.datasets.order import shuffled
+from stoker.datasets.blend import Blend, shares_of
+from stoker.datasets.order import _BlockOrder, shuffled
 from stoker.datasets.schedule import Schedule
 
 
@@ -29,3 +32,27 @@ def test_ranks_get_as_many_batches_and_each_sample_once(count, ranks, micro, tur
     assert {len(own) for own in slots} == {len(schedules[0])}
     assert len({tuple(slot.consumed for slot in own) for own in slots}) == 1
     assert sorted(n for own in slots for slot in own for n in slot.positions) == list(range(count))
+
+
+def test_nor_do_the_block_order_and_the_blend():
+    assert _BlockOrder([0, 3, 4, 8], 2, 10, 0)(1, range(10)) == [3, 0, 2, 1, 6, 4, 8, 7, 9, 5]
+    assert [Blend(shares_of([5, 3, 2], 3))._draw(number)[0] for number in range(10)] == [0, 1, 0, 2, 0, 1, 0, 2, 0, 1]
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=12), st.integers(1, 4), st.integers(1, 7))
+def test_a_block_order_is_a_permutation_however_it_is_asked_for(sizes, window, step):
+    *starts, count = itertools.accumulate(sizes, initial=0)
+    order = _BlockOrder(starts, window, count, 0)
+    pieces = [n for at in range(0, count, step) for n in order(2, range(at, min(at + step, count)))]
+    assert pieces == order(2, range(count)) and sorted(pieces) == list(range(count))
+
+
+@given(st.lists(st.floats(0.001, 1000), min_size=1, max_size=8), st.integers(0, 10**15))
+def test_a_blend_numbers_each_datasets_draws_in_turn_and_keeps_to_its_share(weights, first):
+    blend = Blend(shares_of(weights, len(weights)))
+    latest = {}
+    for number in range(first, first + 50):
+        part, earlier = blend._draw(number)
+        assert latest.get(part, earlier - 1) == earlier - 1
+        assert abs(earlier - Fraction(number * blend.shares[part], sum(blend.shares))) <= 2
+        latest[part] = earlier

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import pickle
 import random
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 import stoker
 from stoker import InvalidInput, NotFound
-from stoker.torch import Dataset, Loader
+from stoker.torch import Dataset, Loader, Mixture
 
 ROWS = {f"rows/{n:02}": bytes([n]) for n in range(24)}
 
@@ -148,9 +149,8 @@ def test_loading_leaves_the_models_randomness_alone(bucket, workers):
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
 
 
-def test_an_epoch_of_cached_plans_makes_no_catalog_call(bucket, local):
+def test_an_epoch_makes_no_catalog_call(bucket, local):
     batches = loader()
-    rows(batches)
     before = local.stats()["catalog_calls"]
     rows(batches)
     assert local.stats()["catalog_calls"] == before
@@ -174,6 +174,9 @@ def test_state_fits_the_same_data_anywhere_and_no_other(bucket, tmp_path):
         {"micro_batch_size": 3},
         {"dp_rank": 1},
         {"dp_rank": 2, "dp_size": 2},
+        {"shuffle": "yes"},
+        {"device": "abacus"},
+        {"read_ahead_bytes": -1},
     ],
 )
 def test_bad_options(bucket, options):
@@ -181,14 +184,58 @@ def test_bad_options(bucket, options):
         loader(**options)
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_mixture_in_a_stock_loaders_workers(bucket, method):
+    parts = Dataset("stoker://data/rows", transform=number), Dataset("stoker://data/rows/23", transform=number)
+    stock = torch.utils.data.DataLoader(Mixture(parts, [3, 1], 8), 4, num_workers=1, multiprocessing_context=method)
+    assert rows(stock) == [[0, 1, 23, 2], [3, 4, 23, 5]]
+
+
+@dataclasses.dataclass
+class Nested:
+    parts: tuple
+
+
+def nested(samples):
+    if 9 in samples:
+        raise KeyError("nine")
+    return Nested(({"x": torch.tensor(samples)}, ["text"]))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=[pytest.mark.system, pytest.mark.gpu])])
+def test_batches_are_on_the_device_and_the_one_ahead_does_not_count(bucket, device, workers):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    batches, positions = loader(shuffle=False, device=device, collate_fn=nested, num_workers=workers), []
+    with pytest.raises(KeyError, match="nine"):
+        for batch in batches:
+            tensor, text = batch.parts[0]["x"], batch.parts[1]
+            assert (tensor.device.type, tensor.shape, text) == (device, (4,), ["text"])
+            assert tensor.is_meta or tensor[0] == 4 * len(positions)
+            positions.append(batches.state_dict()["position"])
+    assert positions == [4, 8]
+
+
 def _rank(rank, rendezvous, expected):
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
     assert rows(loader()) == [batch[2 * rank : 2 * rank + 2] for batch in expected]
     mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
     assert rows(loader(mesh=mesh["dp"])) == expected
+
+    for turn in range(2):  # rank 1 opens the data after it has changed
+        if rank == turn:
+            dataset = Dataset("stoker://data/rows", transform=number)
+            stoker.connect().bucket("data").put(f"rows/9{rank}", b"c")
+        dist.barrier()
+    assert len(dataset) == 24 + rank
+    batches, states = Loader(dataset, 4), [None, None]
+    assert rows(batches) == [batch[2 * rank : 2 * rank + 2] for batch in expected]
+    dist.all_gather_object(states, batches.state_dict())
+    assert states[0] == states[1]
     dist.destroy_process_group()
 
 
-def test_ranks_come_from_the_world_group_or_a_mesh(bucket, tmp_path, monkeypatch):
+def test_ranks_come_from_the_world_group_or_a_mesh_and_adopt_the_first_ones_data(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_rank, (tmp_path / "rendezvous", rows(loader())), nprocs=2)

@@ -6,14 +6,16 @@ import sys
 
 import click
 
-from stoker.cli import backups, buckets, objects, snapshots, stores, upkeep
+from stoker.cli import backups, buckets, datasets, objects, snapshots, stores, upkeep
 from stoker.cli.output import say
-from stoker.errors import StokerError, from_os_error
+from stoker.errors import MissingExtra, StokerError, from_os_error
 
 
 @click.group(
     commands=[
-        command for module in (stores, buckets, objects, snapshots, upkeep, backups) for command in module.COMMANDS
+        command
+        for module in (stores, buckets, objects, snapshots, datasets, upkeep, backups)
+        for command in module.COMMANDS
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -41,7 +43,7 @@ def _run() -> tuple[int, str | None]:
         return error.exit_code, error.format_message()
     except click.Abort:
         return 130, "interrupted"
-    except StokerError as error:
+    except (StokerError, MissingExtra) as error:
         return 1, str(error)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would try to flush it again

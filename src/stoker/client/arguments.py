@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, cast, get_args
 
 from stoker.catalog.messages import PolicyChange
@@ -110,3 +111,10 @@ def policy_change(
             raise InvalidInput(f"objects under {prefix!r} cannot expire at once; give an age, or 'off' for no rule")
     seconds = None if history is None else parse_duration(history, "history")
     return PolicyChange(cast(Codec | None, compression), seconds, rules)
+
+
+def whole_number(value: Any, name: str, least: int | None = None) -> int:
+    with suppress(TypeError):
+        if not isinstance(value, bool) and (number := operator.index(value)) >= (number if least is None else least):
+            return number
+    raise InvalidInput(f"{name} must be an integer{'' if least is None else f' from {least} up'}, not {value!r:.80}")

@@ -7,20 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+from stoker.client.arguments import whole_number
 from stoker.client.store import Store
 from stoker.datasets.blend import Blend, shares_of
-from stoker.datasets.formats.base import Options, Sample
-from stoker.datasets.formats.choose import check_options
+from stoker.datasets.formats.base import Sample
+from stoker.datasets.formats.choose import make_options
 from stoker.datasets.order import Order, Pick, Shuffle, order_of
 from stoker.datasets.samples import Samples, open_storage
 from stoker.datasets.storage.bucket import BucketStorage
 from stoker.errors import InvalidInput
-
-
-def whole_number(value: Any, name: str, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or (least is not None and value < least):
-        raise InvalidInput(f"{name} must be an integer{'' if least is None else f' from {least} up'}, not {value!r}")
-    return operator.index(value)
 
 
 def by_part(picks: Sequence[Pick]) -> dict[int, tuple[list[int], list[int]]]:
@@ -109,14 +104,7 @@ class Dataset(Data):
     ) -> None:
         if not (transform is None or callable(transform)):
             raise InvalidInput(f"transform must be a function of one sample, not {transform!r:.80}")
-        options = Options(
-            format,
-            None if seq_len is None else whole_number(seq_len, "seq_len", 1),
-            None if dtype is None else getattr(dtype, "__name__", str(dtype).rpartition(".")[2]),
-            bool(labels),
-            None if columns is None else (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(columns)),
-        )
-        check_options(options)
+        options = make_options(format, seq_len, dtype, labels, columns)
         self._hold(Samples(open_storage(url, store), options), transform)
 
     def _hold(self, samples: Samples, transform: Callable[[dict[str, Any]], Any] | None) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from stoker.client.arguments import whole_number
 from stoker.datasets.batches import Batches
-from stoker.datasets.dataset import Data, whole_number
+from stoker.datasets.dataset import Data
 from stoker.datasets.order import ORDER_VERSION, Shuffle
 from stoker.datasets.read_ahead import ReadAhead
 from stoker.datasets.schedule import Schedule, Skip, Slot

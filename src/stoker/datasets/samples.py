@@ -49,8 +49,8 @@ class Samples:
 
     def name(self, number: int) -> str:
         """Where a person would look for a sample: its object's key or path, and where in that it is."""
-        file, within = self.format.place(number)
-        return self.storage.objects.key(file) + (within and f"#{within}")
+        within = self.format.place(number)
+        return self.storage.objects.key(self.format.object_of(number)) + (within and f"#{within}")
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "format"}

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
 from stoker import datasets
+from stoker.client.arguments import whole_number
 from stoker.datasets.batches import Batches
-from stoker.datasets.dataset import Data, whole_number
+from stoker.datasets.dataset import Data
 from stoker.datasets.loader import READ_AHEAD_BYTES
 from stoker.datasets.order import Shuffle
 from stoker.datasets.schedule import Slot

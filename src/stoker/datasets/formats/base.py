@@ -1,11 +1,15 @@
 """What every format offers, and how one picks its files."""
 
 import bisect
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from stoker.datasets.storage.base import Piece, Storage
 from stoker.datasets.storage.objects import Objects
@@ -13,10 +17,12 @@ from stoker.errors import InvalidInput
 from stoker.format.table import Table, TableWriter
 
 Sample = dict[str, Any]
+Create = Callable[[str], AbstractContextManager[BinaryIO]]  # makes a new object of that name
 
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 _MAGICS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY&SY": "bzip2", b"\xfd7zXZ\0": "xz"}
+_BATCH_SAMPLES, _BATCH_BYTES = 4096, 32 * 2**20
 _BLOCK_BYTES, _WINDOW_BLOCKS, _MAX_BLOCKS = 2**20, 256, 2**20  # saved runs depend on these
 
 
@@ -61,8 +67,30 @@ class Format(ABC):
     def fetch(self, numbers: Sequence[int]) -> Fetch: ...
 
     @abstractmethod
-    def place(self, number: int) -> tuple[int, str]:
-        """The object that a sample is in, and where in it, in words."""
+    def object_of(self, number: int) -> int: ...
+
+    @abstractmethod
+    def place(self, number: int) -> str:
+        """Where a sample is in its object, in words."""
+
+    def size(self, number: int) -> int:
+        """How much reading a sample takes."""
+        return sum(stop - start for _, start, stop, _ in self.fetch([number]).pieces)
+
+    def batches(self, numbers: Iterable[int]) -> Iterator[list[int]]:
+        """For going through many samples, as many at a time as memory is sure to hold."""
+        batch, size = [], 0
+        for number in numbers:
+            batch.append(number)
+            if len(batch) == _BATCH_SAMPLES or (size := size + self.size(number)) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def samples_in(self, object: int) -> range:
+        numbers = range(self.summary.samples)
+        return range(*(bisect.bisect_left(numbers, end, key=self.object_of) for end in (object, object + 1)))
 
     def blocks(self) -> tuple[Sequence[int], int]:
         """For a block shuffle: the first sample of each block, and how many blocks are mixed at a time."""
@@ -83,16 +111,32 @@ class RunsWriter:
         self._starts.append(first_sample)
 
 
-class Runs:
-    def __init__(self, table: Table) -> None:
-        self.objects = table.numbers("run objects")
-        self.starts = table.numbers("run starts")
+class ManyToAnObject(Format):
+    """A run is the samples of one object, or of one part of it."""
 
-    def find(self, sample: int) -> int:
-        return bisect.bisect_right(self.starts, sample) - 1
+    def __init__(self, storage: Storage, table: Table) -> None:
+        super().__init__(storage, table)
+        self._run_objects = table.numbers("run objects")
+        self._run_starts = table.numbers("run starts")
 
-    def object_of(self, sample: int) -> int:
-        return self.objects[self.find(sample)]
+    def _run_of(self, number: int) -> int:
+        return bisect.bisect_right(self._run_starts, number) - 1
+
+    def object_of(self, number: int) -> int:
+        return self._run_objects[self._run_of(number)]
+
+    @abstractmethod
+    def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
+        """Write an object anew under its name, with only some of its samples."""
+
+    def companions(self, object: int) -> list[int]:
+        """Other objects that belong to this one, and that `write` replaces."""
+        return []
+
+    def _stored(self, object: int, kept: NDArray[np.bool_]) -> Iterator[tuple[int, bytes]]:
+        """The kept samples of an object, with their bytes as they are stored."""
+        for batch in self.batches(itertools.compress(self.samples_in(object), kept)):
+            yield from zip(batch, self._storage.read(self.fetch(batch).pieces), strict=True)
 
 
 def files_named(objects: Objects, suffixes: tuple[str, ...], what: str) -> list[int]:

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import msgspec
 
+from stoker.client.arguments import whole_number
 from stoker.datasets.formats.base import COMPRESSED, Format, Options
 from stoker.datasets.formats.files import Files
 from stoker.datasets.formats.jsonl import JsonLines
@@ -50,9 +52,21 @@ def _class_of(format: str) -> type[Format]:
     return _FORMATS[format]
 
 
-def check_options(options: Options) -> None:
-    if options.format not in (None, "parquet", *_FORMATS):
-        raise InvalidInput(f"there is no format {options.format!r}; use 'files', 'tar', 'tokens', 'parquet' or 'jsonl'")
+def make_options(
+    format: str | None, seq_len: int | None, dtype: object, labels: bool, columns: Iterable[str] | None
+) -> Options:
+    if format not in (None, "parquet", *_FORMATS):
+        raise InvalidInput(f"there is no format {format!r}; use 'files', 'tar', 'tokens', 'parquet' or 'jsonl'")
+    names = [columns] if isinstance(columns, str) else list(columns) if isinstance(columns, Iterable) else [columns]
+    if columns is not None and not all(isinstance(name, str) for name in names):
+        raise InvalidInput(f"columns must be a list of names, not {columns!r:.80}")
+    return Options(
+        format,
+        None if seq_len is None else whole_number(seq_len, "seq_len", 1),
+        None if dtype is None else getattr(dtype, "__name__", str(dtype).rpartition(".")[2]),
+        bool(labels),
+        tuple(dict.fromkeys(filter(None, names))) or None,
+    )
 
 
 def _scan(storage: Storage, options: Options) -> TableWriter:

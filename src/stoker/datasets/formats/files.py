@@ -44,5 +44,8 @@ class Files(Format):
 
         return Fetch([(number, 0, objects.sizes[number], objects.crcs[number]) for number in numbers], finish)
 
-    def place(self, number: int) -> tuple[int, str]:
-        return number, ""
+    def object_of(self, number: int) -> int:
+        return number
+
+    def place(self, number: int) -> str:
+        return ""

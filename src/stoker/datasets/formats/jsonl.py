@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from stoker.datasets.formats.base import (
+    Create,
     Fetch,
-    Format,
+    ManyToAnObject,
     Options,
-    Runs,
     RunsWriter,
     Sample,
     Summary,
@@ -73,7 +75,7 @@ def _lines(key: str, stream: BinaryIO, encoding: str, *, lenient: bool) -> Itera
         raise _refusal(key, number, encoding, error) from None
 
 
-class JsonLines(Format):
+class JsonLines(ManyToAnObject):
     @staticmethod
     def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
         runs, encodings = RunsWriter(table), table.numbers("encodings", "B")
@@ -96,23 +98,29 @@ class JsonLines(Format):
 
     def __init__(self, storage: Storage, table: Table) -> None:
         super().__init__(storage, table)
-        self._runs, self._encodings = Runs(table), table.numbers("encodings")
+        self._encodings = table.numbers("encodings")
         self._lines, self._offsets = table.numbers("lines"), table.numbers("offsets")
         self._sizes, self._crcs = table.numbers("sizes"), table.numbers("crcs")
 
-    def span(self, number: int) -> Piece:
+    def _span(self, number: int) -> Piece:
         start = self._offsets[number]
-        return self._runs.object_of(number), start, start + self._sizes[number], self._crcs[number]
+        return self.object_of(number), start, start + self._sizes[number], self._crcs[number]
 
     def fetch(self, numbers: Sequence[int]) -> Fetch:
-        return Fetch(list(map(self.span, numbers)), lambda lines: list(map(self._sample, numbers, lines)))
+        return Fetch(list(map(self._span, numbers)), lambda lines: list(map(self._sample, numbers, lines)))
 
-    def place(self, number: int) -> tuple[int, str]:
-        return self._runs.object_of(number), f"line {self._lines[number]}"
+    def place(self, number: int) -> str:
+        return f"line {self._lines[number]}"
+
+    def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
+        encoding = _ENCODINGS[self._encodings[self._run_of(self.samples_in(object).start)]]
+        with create(self._objects.name(object)) as file:
+            for _, data in self._stored(object, kept):
+                file.write(data.decode(encoding).strip(_BLANK).encode() + b"\n")
 
     def _sample(self, number: int, data: bytes) -> Sample:
-        encoding = _ENCODINGS[self._encodings[run := self._runs.find(number)]]
+        encoding = _ENCODINGS[self._encodings[run := self._run_of(number)]]
         try:
             return _parse(data, encoding)
         except (ValueError, RecursionError) as error:
-            raise _refusal(self._objects.key(self._runs.objects[run]), self._lines[number], encoding, error) from None
+            raise _refusal(self._objects.key(self._run_objects[run]), self._lines[number], encoding, error) from None

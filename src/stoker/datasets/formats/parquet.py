@@ -7,7 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from stoker.datasets.formats.base import Fetch, Format, Options, Runs, RunsWriter, Sample, Summary, files_named
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.datasets.formats.base import (
+    Create,
+    Fetch,
+    ManyToAnObject,
+    Options,
+    RunsWriter,
+    Sample,
+    Summary,
+    files_named,
+)
 from stoker.datasets.storage.base import ObjectFile, Piece, Storage
 from stoker.errors import InvalidInput, missing_extra
 from stoker.format.table import Table, TableWriter
@@ -37,6 +49,10 @@ def _decoding(what: str) -> Iterator[None]:
 def _footer(storage: Storage, file: int) -> Any:
     with _decoding(repr(storage.objects.key(file))):
         return pyarrow.parquet.read_metadata(ObjectFile(storage, file))
+
+
+def _reader(file: ObjectFile, footer: Any) -> Any:
+    return pyarrow.parquet.ParquetFile(file, metadata=footer, pre_buffer=False, page_checksum_verification=True)
 
 
 def _chunks(footer: Any, group: int, columns: Sequence[str]) -> list[Any]:
@@ -74,9 +90,10 @@ class _Group:
         self.run = run
         self.asked = False
         self.rows: Any = None
+        self.damage: str | None = None
 
 
-class Parquet(Format):
+class Parquet(ManyToAnObject):
     random_access = False
 
     @staticmethod
@@ -114,24 +131,24 @@ class Parquet(Format):
 
     def __init__(self, storage: Storage, table: Table) -> None:
         super().__init__(storage, table)
-        self._runs, self._groups = Runs(table), table.numbers("groups")
+        self._groups = table.numbers("groups")
         self._columns, self._window = table.fact("columns", list[str]), table.fact("window", int)
         self._footer = functools.lru_cache(_FOOTERS)(functools.partial(_footer, storage))
         self._group = functools.lru_cache(self._window)(_Group)
 
     def blocks(self) -> tuple[Sequence[int], int]:
-        return self._runs.starts, self._window
+        return self._run_starts, self._window
 
-    def place(self, number: int) -> tuple[int, str]:
-        file = self._runs.objects[run := self._runs.find(number)]
-        while run and self._runs.objects[run - 1] == file:
-            run -= 1
-        return file, f"row {number - self._runs.starts[run]}"
+    def place(self, number: int) -> str:
+        return f"row {number - self.samples_in(self.object_of(number)).start}"
+
+    def size(self, number: int) -> int:
+        return self.summary.bytes // self.summary.samples
 
     def fetch(self, numbers: Sequence[int]) -> Fetch:
         wanted: dict[int, list[int]] = defaultdict(list)  # by run, the places among `numbers`
         for at, number in enumerate(numbers):
-            wanted[self._runs.find(number)].append(at)
+            wanted[self._run_of(number)].append(at)
         groups = list(map(self._group, wanted))
         pieces = [[] if group.asked else self._pieces(group.run) for group in groups]
         for group in groups:
@@ -142,24 +159,41 @@ class Parquet(Format):
             unread = iter(contents)
             for group, own in zip(groups, pieces, strict=True):
                 known = [(start, next(unread)) for _, start, _, _ in own]
-                rows = [numbers[at] - self._runs.starts[group.run] for at in wanted[group.run]]
+                rows = [numbers[at] - self._run_starts[group.run] for at in wanted[group.run]]
                 samples.update(zip(wanted[group.run], self._take(group, known, rows), strict=True))
             return [samples[at] for at in range(len(numbers))]
 
         return Fetch([piece for own in pieces for piece in own], finish)
 
+    def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
+        reader, first = _reader(ObjectFile(self._storage, object), footer := self._footer(object)), 0
+        with (
+            _decoding(repr(self._objects.key(object))),
+            create(self._objects.name(object)) as file,
+            pyarrow.parquet.ParquetWriter(file, reader.schema_arrow, compression="zstd") as writer,
+        ):
+            for group in range(footer.num_row_groups):
+                if (rows := kept[first : (first := first + footer.row_group(group).num_rows)]).any():
+                    writer.write_table(reader.read_row_group(group, use_threads=False).filter(rows))
+
     def _pieces(self, run: int) -> list[Piece]:
-        chunks = _chunks(self._footer(file := self._runs.objects[run]), self._groups[run], self._columns)
+        chunks = _chunks(self._footer(file := self._run_objects[run]), self._groups[run], self._columns)
         return [(file, start, stop, None) for start, stop in _ranges(chunks)]
 
     def _take(self, group: _Group, known: list[tuple[int, bytes]], rows: list[int]) -> Any:
         """What is not `known` is read here, as when the batch that asked for the group was never made."""
-        file, number = self._runs.objects[group.run], self._groups[group.run]
-        with _decoding(f"row group {number} of {self._objects.key(file)!r}"):
-            if group.rows is None:
-                source, options = ObjectFile(self._storage, file, known), {"page_checksum_verification": True}
-                reader = pyarrow.parquet.ParquetFile(source, metadata=self._footer(file), pre_buffer=False, **options)
-                group.rows = reader.read_row_group(number, self._columns, use_threads=False).select(self._columns)
+        file, number = self._run_objects[group.run], self._groups[group.run]
+        what = f"row group {number} of {self._objects.key(file)!r}"
+        if group.rows is None and not group.damage:
+            try:
+                with _decoding(what):
+                    reader = _reader(ObjectFile(self._storage, file, known), self._footer(file))
+                    group.rows = reader.read_row_group(number, self._columns, use_threads=False).select(self._columns)
+            except InvalidInput as error:
+                group.damage = str(error)
+        if group.damage:
+            raise InvalidInput(group.damage)
+        with _decoding(what):
             try:
                 return group.rows.take(rows).to_pylist()
             except (pyarrow.ArrowNotImplementedError, pyarrow.ArrowInvalid):  # string views, or past 2 GiB of text

@@ -1,16 +1,20 @@
 """WebDataset's tars: neighbouring members whose names agree up to the first dot are the fields of one sample."""
 
+import io
 import posixpath
 import tarfile
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stoker.datasets.formats.base import (
+    Create,
     Fetch,
-    Format,
+    ManyToAnObject,
     Options,
-    Runs,
     RunsWriter,
     Sample,
     Summary,
@@ -29,7 +33,7 @@ _MAX_FIELDS = 2**16
 _READ_BYTES = 2**20
 
 
-class Tars(Format):
+class Tars(ManyToAnObject):
     """A sample is read as one range, from the bytes of its first member to the end of its last."""
 
     @staticmethod
@@ -50,7 +54,7 @@ class Tars(Format):
 
     def __init__(self, storage: Storage, table: Table) -> None:
         super().__init__(storage, table)
-        self._runs, self._fields = Runs(table), table.fact("fields", list[str])
+        self._fields = table.fact("fields", list[str])
         self._keys, self._offsets, self._crcs = table.blobs("keys"), table.numbers("offsets"), table.numbers("crcs")
         self._first_members = table.numbers("first members")
         self._member_fields = table.numbers("member fields")
@@ -60,13 +64,21 @@ class Tars(Format):
     def fetch(self, numbers: Sequence[int]) -> Fetch:
         return Fetch(list(map(self._span, numbers)), lambda spans: list(map(self._sample, numbers, spans)))
 
-    def place(self, number: int) -> tuple[int, str]:
-        return self._runs.object_of(number), self._keys.text(number)
+    def place(self, number: int) -> str:
+        return self._keys.text(number)
+
+    def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
+        with create(self._objects.name(object)) as file, tarfile.open(fileobj=file, mode="w", encoding="utf-8") as tar:
+            for number, span in self._stored(object, kept):
+                key = (sample := self._sample(number, span)).pop("__key__")
+                for field, data in sample.items():
+                    (member := tarfile.TarInfo(f"{key}.{field}")).size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
 
     def _span(self, number: int) -> Piece:
         start, last = self._offsets[number], self._first_members[number + 1] - 1
         stop = start + self._member_offsets[last] + self._member_sizes[last]
-        return self._runs.object_of(number), start, stop, self._crcs[number]
+        return self.object_of(number), start, stop, self._crcs[number]
 
     def _sample(self, number: int, span: bytes) -> Sample:
         sample: Sample = {"__key__": self._keys.text(number)}

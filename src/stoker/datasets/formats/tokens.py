@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.datasets.formats.base import (
+    Create,
     Fetch,
-    Format,
+    ManyToAnObject,
     Options,
-    Runs,
     RunsWriter,
     Summary,
     files_named,
@@ -38,7 +39,7 @@ class _File(NamedTuple):
     start: int
 
 
-class Tokens(Format):
+class Tokens(ManyToAnObject):
     """A sample is `seq_len` tokens; samples neither overlap nor cross files."""
 
     @staticmethod
@@ -50,7 +51,7 @@ class Tokens(Format):
             raise InvalidInput(f"dtype must be one of {', '.join(_TYPES)}; got {asked!r}")
         numbers = files_named(objects, (".bin",), "tokens")
         sidecars = {objects.name(n)[:-4]: n for n in range(len(objects)) if objects.name(n).lower().endswith(".idx")}
-        runs, offsets = RunsWriter(table), table.numbers("offsets")
+        runs, offsets, indexes = RunsWriter(table), table.numbers("offsets"), table.numbers("indexes")
         first, count, unused = None, 0, len(objects) - len(numbers)
         for number in numbers:
             key, size, start = objects.key(number), objects.sizes[number], storage.read_range(number, 0, 16)
@@ -64,6 +65,7 @@ class Tokens(Format):
                 raise InvalidInput(f"{first.key!r} holds {first.dtype} but {key!r} {file.dtype}; keep them apart")
             runs.start(number, count)
             offsets.append(file.start)
+            indexes.append(number if sidecar is None else sidecar)
             count += (size - file.start) // (sample_bytes := seq_len * np.dtype(file.dtype).itemsize)
         assert first
         if not count:
@@ -73,24 +75,45 @@ class Tokens(Format):
 
     def __init__(self, storage: Storage, table: Table) -> None:
         super().__init__(storage, table)
-        self._runs, self._offsets = Runs(table), table.numbers("offsets")
-        self.dtype = np.dtype(table.fact("dtype", str)).newbyteorder("<")
+        self._offsets, self._indexes = table.numbers("offsets"), table.numbers("indexes")
+        self._dtype = np.dtype(table.fact("dtype", str)).newbyteorder("<")
         self._seq_len = table.fact("seq_len", int)
 
-    def span(self, number: int) -> Piece:
-        run, size = self._runs.find(number), self._seq_len * self.dtype.itemsize
-        start = self._offsets[run] + (number - self._runs.starts[run]) * size
-        return self._runs.objects[run], start, start + size, None
+    def _span(self, number: int) -> Piece:
+        run, size = self._run_of(number), self._seq_len * self._dtype.itemsize
+        start = self._offsets[run] + (number - self._run_starts[run]) * size
+        return self._run_objects[run], start, start + size, None
 
     def fetch(self, numbers: Sequence[int]) -> Fetch:
         return Fetch(
-            list(map(self.span, numbers)),
-            lambda spans: [{"tokens": np.frombuffer(span, self.dtype).astype(np.int64)} for span in spans],
+            list(map(self._span, numbers)),
+            lambda spans: [{"tokens": np.frombuffer(span, self._dtype).astype(np.int64)} for span in spans],
         )
 
-    def place(self, number: int) -> tuple[int, str]:
-        first = (number - self._runs.starts[run := self._runs.find(number)]) * self._seq_len
-        return self._runs.objects[run], f"tokens {first}:{first + self._seq_len}"
+    def place(self, number: int) -> str:
+        first = (number - self._run_starts[self._run_of(number)]) * self._seq_len
+        return f"tokens {first}:{first + self._seq_len}"
+
+    def companions(self, object: int) -> list[int]:
+        index = self._indexes[self._run_of(self.samples_in(object).start)]
+        return [] if index == object else [index]
+
+    def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
+        """It stays of its kind. For Megatron each sample becomes a document, since the old ones have been cut."""
+        count, dtype = int(kept.sum()), self._dtype.name
+        with create(self._objects.name(object)) as file:
+            if self._offsets[self._run_of(self.samples_in(object).start)]:
+                magic, version = next((m, v) for m, (v, kind) in _LLMC_KINDS.items() if kind == dtype)
+                file.write(_LLMC.pack(magic, version, count * self._seq_len).ljust(_LLMC_HEADER_BYTES, b"\0"))
+            for _, span in self._stored(object, kept):
+                file.write(span)
+        for index in self.companions(object):
+            code = next(code for code, kind in _MEGATRON_TYPES.items() if kind == dtype)
+            numbers = np.arange(count + 1, dtype="<i8")
+            with create(self._objects.name(index)) as file:
+                file.write(_MEGATRON.pack(_MEGATRON_MAGIC, 1, code, count, count + 1))
+                file.write(np.full(count, self._seq_len, "<i4").tobytes())
+                file.write((numbers[:-1] * self._seq_len * self._dtype.itemsize).tobytes() + numbers.tobytes())
 
 
 def _raw(key: str, size: int, start: bytes, dtype: str | None) -> _File:

@@ -60,6 +60,12 @@ class BucketStorage(Storage):
     def counters(self) -> Counters:
         return self._view._access().session.counters
 
+    def is_in(self, bucket: str) -> bool:
+        return self._url.bucket == bucket
+
+    def describe(self, numbers: Sequence[int]) -> list[ObjectInfo]:
+        return self._view._stat_many(list(map(self.objects.key, numbers)))
+
     def snapshot(self, name: str) -> Url:
         self._view.snapshot(name)
         return replace(self._url, snapshot=name)

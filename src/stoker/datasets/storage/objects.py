@@ -2,7 +2,10 @@
 
 import hashlib
 
+from stoker.errors import InvalidInput
 from stoker.format.table import Table, TableWriter
+
+INCOMPLETE = ".stoker-incomplete"  # marks a dataset that is being written
 
 _LITTER_NAMES = {"", ".ds_store", ".directory", ".gitkeep", "thumbs.db", "desktop.ini"}  # "" is a folder's marker
 _LITTER_FOLDERS = {
@@ -25,6 +28,10 @@ class ObjectsWriter:
         self._digest = hashlib.blake2b(digest_size=8)
 
     def add(self, name: str, size: int, crc: int) -> None:
+        if name.endswith(INCOMPLETE):
+            raise InvalidInput(
+                f"{self._folder + name!r} marks data that was never finished; wait, or delete it all and write it again"
+            )
         self._names.append(name.encode())
         self._sizes.append(size)
         self._crcs.append(crc)

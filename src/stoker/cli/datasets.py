@@ -1,0 +1,258 @@
+"""Commands about datasets: index, ls, show, batch and check. They import NumPy only when they are run."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec.structs import asdict, replace
+
+from stoker.cli.options import url_of
+from stoker.cli.output import counted, json_option, moment, progress, say, say_json, say_json_list, say_table, size
+from stoker.client.store import connect
+from stoker.client.urls import Url
+from stoker.errors import InvalidInput
+from stoker.format.limits import check_snapshot_name
+
+if TYPE_CHECKING:
+    from stoker.datasets import Dataset
+
+_SHOWN_CHARACTERS = 80
+_positive = click.IntRange(1)
+
+
+def _format_options(command: Callable[..., None]) -> Callable[..., None]:
+    """They are `Dataset`'s, and an index serves only the options that it was made with."""
+    for option in (
+        click.option("--column", "columns", multiple=True, help="Of Parquet, one to read; repeat it for more."),
+        click.option("--labels", is_flag=True, help="Of files, take labels from the folders' names."),
+        click.option("--dtype", help="Of raw tokens, such as uint16."),
+        click.option("--seq-len", type=_positive, help="Tokens in a sample."),
+        click.option("--format", type=click.Choice(["files", "tar", "tokens", "parquet", "jsonl"])),
+    ):
+        command = option(command)
+    return command
+
+
+def _open(url: str, options: dict[str, Any]) -> "Dataset":
+    from stoker.datasets import Dataset
+
+    with progress(lambda seconds: f"indexing {url} ({seconds:.0f} s)"):
+        return Dataset(url, **options)
+
+
+def _facts(data: "Dataset") -> dict[str, Any]:
+    summary, objects = data._samples.summary, data._samples.storage.objects
+    return {
+        "url": data.url,
+        "format": summary.identity,
+        "samples": len(data),
+        "bytes": summary.bytes,
+        "objects": len(objects),
+        "litter": data.litter,
+        "classes": data.classes,
+        "identity": data._identity,
+    }
+
+
+def _headline(facts: dict[str, Any]) -> str:
+    litter = f"; {facts['litter']:,} left out as no sample" if facts["litter"] else ""
+    classes = f" of {len(facts['classes']):,} classes" if facts["classes"] else ""
+    contents = f"{counted(facts['samples'], 'sample')}{classes} in {counted(facts['objects'], 'object')}"
+    return f"{facts['url']}: {facts['format']}, {contents}, {size(facts['bytes'])}{litter}"
+
+
+@click.group()
+def dataset() -> None:
+    """Index, look into and check datasets. URL may also be a path on this host."""
+
+
+@dataset.command()
+@click.argument("url")
+@_format_options
+@click.option("--name", help="Also keep the data as it is now under this name, which is a snapshot.")
+@click.option(
+    "--repack", metavar="NEW_URL", help="First make a copy with tars and JSON Lines decompressed; index that."
+)
+@json_option
+def index(url: str, name: str | None, repack: str | None, as_json: bool, **options: Any) -> None:
+    """Check and index a dataset now, so that no job has to.
+
+    \b
+    stoker dataset index stoker://data/images --labels --name v1
+    stoker dataset index stoker://data/gzipped --repack stoker://data/shards
+    """
+    from stoker.datasets.samples import open_storage
+    from stoker.datasets.tools.repack import repack as repacked
+
+    if name is not None:
+        check_snapshot_name(name)
+    if repack:
+        with closing(open_storage(url, None)) as source, progress(lambda seconds: f"repacking ({seconds:.0f} s)"):
+            url = repacked(source, repack)
+    with _open(url, options) as data:
+        facts = _facts(data) | ({"url": data.snapshot(name)} if name else {})
+    say_json(facts) if as_json else say(_headline(facts))
+
+
+@dataset.command("ls")
+@click.argument("url", required=False)
+@json_option
+def list_datasets(url: str | None, as_json: bool) -> None:
+    """List the indexed datasets and their named versions, in the store or under a URL."""
+    from stoker.datasets.tools.lookup import indexed_datasets
+
+    found = sorted(indexed_datasets(connect(), url_of(url) if url else None), key=lambda d: (d.url, d.format))
+    if as_json:
+        say_json_list(found)
+    elif found:
+        say_table([(moment(d.indexed), counted(d.samples, "sample"), size(d.bytes), d.format, d.url) for d in found])
+
+
+def _glimpse(value: object) -> str:
+    if isinstance(value, bytes) and not (len(value) <= _SHOWN_CHARACTERS and value.isascii()):
+        return f"<{size(len(value))}>"
+    text = repr(value[:_SHOWN_CHARACTERS].tolist() if hasattr(value, "tolist") else value)  # type: ignore[index]
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
+
+
+@dataset.command()
+@click.argument("url")
+@_format_options
+@click.option("--samples", "count", type=click.IntRange(0), default=3, show_default=True, help="How many to show.")
+@json_option
+def show(url: str, count: int, as_json: bool, **options: Any) -> None:
+    """Describe a dataset, and its first samples."""
+    with _open(url, options) as data:
+        facts = _facts(data)
+        first: list[dict[str, Any]] = [
+            {"sample": data._samples.name(number), "fields": {k: _glimpse(v) for k, v in data[number].items()}}
+            for number in range(min(count, len(data)))
+        ]
+    if as_json:
+        say_json(facts | {"first": first})
+        return
+    say(_headline(facts))
+    say(f"identity: {facts['identity']}")
+    if facts["classes"]:
+        say(f"classes: {_glimpse(facts['classes'])}")
+    for sample in first:
+        say(sample["sample"])
+        for field, glimpse in sample["fields"].items():
+            say(f"  {field}: {glimpse}")
+
+
+@dataset.command()
+@click.argument("url", required=False)
+@click.option(
+    "--step", type=click.IntRange(0), required=True, help="From 0, through all epochs, as loader.step counts."
+)
+@click.option("--checkpoint", metavar="RUN_URL", help="Take the data and all options from a run's latest checkpoint.")
+@click.option("--loader", "loader_name", help="Which of the checkpoint's loaders, if it has several.")
+@click.option("--global-batch-size", type=_positive)
+@click.option("--seed", type=int, help="[default: 0]")
+@click.option("--shuffle", type=click.Choice(["global", "block", "off"]), help="[default: as for shuffle=True]")
+@click.option("--no-drop-last", is_flag=True, help="As for drop_last=False.")
+@_format_options
+@json_option
+def batch(
+    url: str | None, step: int, checkpoint: str | None, loader_name: str | None, as_json: bool, **options: Any
+) -> None:
+    """Say which samples a step saw, in their order in its global batch.
+
+    \b
+    stoker dataset batch --checkpoint stoker://runs/exp1 --step 1200
+    stoker dataset batch stoker://data@v1/images --step 1200 --global-batch-size 512 --seed 7
+    """
+    from stoker.datasets import Loader
+    from stoker.datasets.tools.lookup import saved_loader
+
+    if checkpoint and not url and all(value is False or value in (None, ()) for value in options.values()):
+        loader = saved_loader(connect(), Url.parse(checkpoint), loader_name)
+    elif url and options["global_batch_size"] and not (checkpoint or loader_name):
+        batch_size, seed, shuffle, keep = map(options.pop, ("global_batch_size", "seed", "shuffle", "no_drop_last"))
+        shuffle = {None: True, "off": False}.get(shuffle, shuffle)
+        loader = Loader(_open(url, options), batch_size, None, seed or 0, shuffle, not keep)
+    else:
+        raise InvalidInput("give either a dataset's URL with --global-batch-size, or --checkpoint and no such options")
+    with loader.dataset:
+        samples, schedule = loader.samples_of(step), loader._schedule()
+    epoch, position = schedule.place_of(step)
+    skipped = schedule.next_place(epoch, position) != (epoch, position)
+    if as_json:
+        say_json({"step": step, "epoch": epoch, "position": position, "skipped": skipped, "samples": samples})
+        return
+    if skipped:
+        say(f"the run skips step {step}, which would see:", err=True)
+    for sample in samples:
+        say(sample)
+
+
+@dataset.command()
+@click.argument("url")
+@_format_options
+@click.option("--against", metavar="URL", help="Another split, read with the same options, that none should be in.")
+@click.option("--vocab-size", type=_positive, help="Token ids must be below this.")
+@click.option("--field", "fields", multiple=True, help="Judge emptiness and equality by this alone; may be repeated.")
+@click.option("--list", "listed", type=click.IntRange(0), default=20, show_default=True, help="How many of each kind.")
+@click.option("--write", metavar="NEW_URL", help="Write a new version there, without the samples that were found.")
+@click.option("--name", help="With --write, also give that version a name.")
+@json_option
+def check(
+    url: str,
+    against: str | None,
+    vocab_size: int | None,
+    fields: tuple[str, ...],
+    listed: int,
+    write: str | None,
+    name: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Read every sample, to find those that are empty, undecodable, out of range, in another split, or repeats.
+
+    It changes nothing, and fails if it finds any, unless it writes a version without them.
+    """
+    from stoker.datasets.formats.choose import make_options
+    from stoker.datasets.samples import Samples, open_storage
+    from stoker.datasets.tools.check import Check
+    from stoker.datasets.tools.clean import write_without
+    from stoker.datasets.tools.destination import Destination
+
+    if name is not None:
+        check_snapshot_name(name)
+        if not (write and "://" in write):
+            raise InvalidInput("--name is for a version that is written to a store; add --write stoker://bucket/key")
+    lenient, written = replace(make_options(**options), lenient=True), None
+    with ExitStack() as stack:
+        storage = stack.enter_context(closing(open_storage(url, None)))
+        destination = Destination(write, storage) if write else None
+        with progress(lambda seconds: f"indexing ({seconds:.0f} s)"):
+            samples = Samples(storage, lenient)
+            other = Samples(stack.enter_context(closing(open_storage(against, None))), lenient) if against else None
+        checking = Check(samples, against=other, fields=fields, vocab_size=vocab_size, listed=listed)
+        with progress(lambda _: f"checked {checking.done:,} of {len(samples) + len(other or ()):,} samples"):
+            report = checking.run()
+            if destination:
+                write_without(samples, checking.dropped, destination)
+    if destination:
+        with _open(destination.url, options | {"format": samples.summary.identity.partition("/")[0]}) as data:
+            written = _facts(data) | ({"url": data.snapshot(name)} if name else {})
+    found = sum(report.counts.values())
+    if as_json:
+        say_json(asdict(report) | {"litter": samples.litter, "written": written})
+    else:
+        for finding in report.findings:
+            say(f"{finding.kind.replace('_', ' ')}: {finding.sample}{finding.detail and f' ({finding.detail})'}")
+        counts = (f"{count:,} {kind.replace('_', ' ')}" for kind, count in report.counts.items() if count)
+        say(f"checked {counted(report.samples, 'sample')}: {', '.join(counts) or 'nothing found'}")
+        if report.not_decoded:
+            kinds = (f"{count:,} {suffix or 'others'}" for suffix, count in report.not_decoded.items())
+            say(f"not decoded, for lack of a decoder: {', '.join(kinds)}")
+        if written:
+            say(f"wrote {_headline(written)}")
+    if found and not written:
+        raise click.ClickException(f"{counted(found, 'sample')} should go; add --write NEW_URL for a version without")
+
+
+COMMANDS = [dataset]

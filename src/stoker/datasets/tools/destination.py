@@ -1,0 +1,96 @@
+"""Where a new dataset is written. Until all of it is there it holds a marker, and so cannot be opened."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, cast
+
+from stoker.client.history import Change, apply_changes
+from stoker.client.stamped import first_keys
+from stoker.client.store import connect
+from stoker.client.urls import Url
+from stoker.datasets.storage.base import Storage
+from stoker.datasets.storage.bucket import BucketStorage
+from stoker.datasets.storage.objects import INCOMPLETE
+from stoker.errors import Conflict, InvalidInput, from_os_error
+from stoker.transfer.folder import Folder
+from stoker.transfer.objects import Objects
+from stoker.transfer.place import Entry, Skipped
+
+_BATCH_OBJECTS, _BATCH_BYTES = 2048, 64 * 2**20
+_ANY = Entry("", None, None)
+
+
+class Destination:
+    """Making one only checks that the place is free."""
+
+    def __init__(self, text: str, source: Storage) -> None:
+        self._source = source
+        self._place: Objects | Folder
+        if "://" in text:
+            self._place = Objects(connect(), url := Url.parse(text))
+            self.url = str(url.with_key(url.folder))
+            taken = bool(first_keys(self._place.bucket, url.folder, 1))
+        else:
+            self.url = os.path.join(os.path.abspath(text), "")
+            self._place = Folder(self.url, store=os.devnull, durable=True)
+            try:
+                taken = os.path.lexists(text) and bool(os.listdir(text))
+            except OSError as error:
+                raise from_os_error(error, f"write to {text}") from error
+        if taken:
+            raise Conflict(f"{self.url} is not empty; name a new place, or delete what is there")
+        if self.url.startswith(os.path.join(source.url, "")):
+            raise InvalidInput(
+                f"{self.url} is inside {source.url}, and would become part of it; name a place beside it"
+            )
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        try:
+            with self.create(INCOMPLETE):
+                pass
+            yield
+        except Skipped as error:
+            raise InvalidInput(str(error)) from error
+        if isinstance(self._place, Objects):
+            self._place.bucket.delete(self._place.key(INCOMPLETE))
+        else:
+            os.unlink(self._place.describe(INCOMPLETE))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        with self._place.writer(name, _ANY) as file:
+            yield cast(BinaryIO, file)
+
+    def copy(self, numbers: Iterable[int]) -> None:
+        """Take some of the source's objects as they are. Within a bucket no bytes move."""
+        source, place, objects = self._source, self._place, self._source.objects
+        for batch in self._batches(numbers):
+            names = list(map(objects.name, batch))
+            if isinstance(source, BucketStorage) and isinstance(place, Objects) and source.is_in(place.url.bucket):
+                changes = map(Change, map(place.key, names), [None] * len(batch), source.describe(batch))
+                apply_changes(place.bucket._channel, changes)
+            elif objects.sizes[batch[0]] >= _BATCH_BYTES:
+                with source.open(batch[0]) as stream, self.create(names[0]) as file:
+                    shutil.copyfileobj(stream, file)
+            else:
+                contents = source.read([(number, 0, objects.sizes[number], objects.crcs[number]) for number in batch])
+                for skipped in place.write(list(zip(names, [_ANY] * len(batch), contents, strict=True))):
+                    if skipped:
+                        raise skipped
+
+    def _batches(self, numbers: Iterable[int]) -> Iterator[list[int]]:
+        """A large object is in one of its own."""
+        batch: list[int] = []
+        total = 0
+        for number in numbers:
+            size = self._source.objects.sizes[number]
+            if batch and (total + size >= _BATCH_BYTES or len(batch) == _BATCH_OBJECTS):
+                yield batch
+                batch, total = [], 0
+            batch.append(number)
+            total += size
+        if batch:
+            yield batch

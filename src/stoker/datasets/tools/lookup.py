@@ -1,0 +1,62 @@
+"""Finding what a store knows: its indexed datasets, and the loader that a checkpoint saved."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from stoker.checkpoints.manifest import from_tree
+from stoker.checkpoints.run import Run
+from stoker.client.annex import annexes_of
+from stoker.client.store import Store
+from stoker.client.urls import Url
+from stoker.datasets.loader import Loader
+from stoker.datasets.state import parse_state, reopen
+from stoker.errors import InvalidInput, NotFound
+
+
+class Indexed(Struct):
+    url: str
+    format: str
+    samples: int
+    bytes: int
+    indexed: float
+
+
+def indexed_datasets(store: Store, under: Url | None) -> Iterator[Indexed]:
+    """Those whose index fits the data as it is now, or as it is in a snapshot."""
+    for name in [under.bucket] if under else [info.name for info in store.buckets()]:
+        for snapshot, annex in annexes_of(store.bucket(name)):
+            for part in annex.parts():
+                url = Url(name, (about := part.metadata).get("key", ""), snapshot)
+                wanted = not under or (url.key.startswith(under.key.rstrip("/")) and under.snapshot in (None, snapshot))
+                if wanted and "samples" in about:
+                    yield Indexed(
+                        str(url), about["identity"], int(about["samples"]), int(about["bytes"]), part.modified
+                    )
+
+
+def _loader_states(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if isinstance(value, Mapping) and value.keys() >= {"epoch", "position", "dataset", "order"}:
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _loader_states(item, f"{path}.{name}" if path else str(name))
+
+
+def saved_loader(store: Store, run: Url, name: str | None) -> Loader:
+    """As the run's latest checkpoint has it, on the version of the data that it read."""
+    store.bucket(run.bucket)  # which must not be made by asking
+    with Run(store, run).open(None) as checkpoint:
+        if checkpoint is None:
+            raise NotFound(f"{run} has no checkpoint; check the URL")
+        entries = {name: from_tree(tree, lambda node: None) for name, tree in checkpoint.manifest.state.items()}
+    states = dict(_loader_states(entries, ""))
+    if not states:
+        raise NotFound(f"the checkpoints of {run} hold no loader; give the dataset's URL and the loader's options")
+    if name not in states and (name or len(states) > 1):
+        raise InvalidInput(f"the checkpoints of {run} hold the loaders {', '.join(states)}; pick one with --loader")
+    state = parse_state(saved := states[name or next(iter(states))])
+    loader = Loader(reopen(state), state.global_batch_size or 1, None, state.seed, state.shuffle, state.drop_last)
+    loader.load_state_dict(saved)
+    return loader
