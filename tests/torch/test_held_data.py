@@ -51,7 +51,7 @@ def test_a_run_resumes_on_the_same_samples_after_they_were_deleted(kept, tmp_pat
         kept.store.close()
         restore_backup(kept.path, Path(backup.path))
         kept.reopen()
-        confirm_restore(kept.site)
+        confirm_restore(kept.store)
     overnight(kept)
 
     second = loader(kept.store, mixed)
