@@ -45,9 +45,9 @@ def test_index_ls_and_show(bucket):
         ["cat", "dog"],
     )
     assert b"tokens/2/uint16, 2 samples" in run("dataset", "index", "stoker://b/t.bin", "--seq-len=2", "--dtype=uint16")
-    assert [row["url"] for row in data("dataset", "ls")] == ["stoker://b/d", "stoker://b/t.bin", "stoker://b@v1/d"]
+    assert [row["url"] for row in data("dataset", "ls")] == ["stoker://b/d/", "stoker://b/t.bin", "stoker://b@v1/d/"]
     bucket.delete("d/cat/1.png")
-    assert [row["url"] for row in data("dataset", "ls", "b/d")] == ["stoker://b@v1/d"] and b"2 samples" in run(
+    assert [row["url"] for row in data("dataset", "ls", "b/d")] == ["stoker://b@v1/d/"] and b"2 samples" in run(
         "dataset", "ls"
     )
     shown = run("dataset", "show", "stoker://b@v1/d", "--labels")
@@ -138,6 +138,18 @@ def test_check_writes_a_named_version_without_what_it_found(bucket, objects, opt
         samples = everything(Dataset("stoker://b@v2/clean", seq_len=2))
         assert [sample["tokens"].tolist() for sample in samples] == [[1, 2], [3, 4], [6, 7]]
     assert bucket.get_many(f"d/{name}" for name in objects) == list(objects.values())
+
+
+def test_a_class_that_is_lost_is_named(bucket):
+    bucket.put_many({"d/ant/1": b"", "d/cat/2": b"x"})
+    command = [*STOKER, "dataset", "check", "stoker://b/d", "--labels", "--write=stoker://b/clean"]
+    assert b"no sample of ant" in subprocess.run(command, capture_output=True, check=True).stderr
+
+
+def test_repack_of_json_lines(bucket):
+    bucket.put("in/c4.json.gz", gzip.compress(b'{"n": 1}'))
+    run("dataset", "index", "stoker://b/in", "--repack=stoker://b/d")
+    assert everything(Dataset("stoker://b/d")) == [{"n": 1}]
 
 
 def test_options_that_would_check_nothing_are_refused(bucket):

@@ -128,6 +128,24 @@ def test_bad_json_lines(read, content, cause):
         read({"a.jsonl": content})
 
 
+def test_shards_that_are_named_json_are_not_taken_for_notes(read):
+    notes = {"info.json": b'{\n"a": 1\n}\n', "stats.json": b'{"a": 1}\n'}
+    assert read({"a.jsonl": b"{}", "b.json": LINES.encode()} | notes) == [{}, *ROWS]
+    assert read.samples._samples.left_out(5) == list(notes)
+    with pytest.raises(InvalidInput, match=r"c4\.json\.gz' is compressed"):
+        read({"c4.json.gz": gzip.compress(b"{}")})
+
+
+def test_braces_name_folders_too(read):
+    files = dict.fromkeys(["a/1", "a.x", "a0/2", "b/c/3", "z/4"], b"")
+    assert [sample["__key__"] for sample in read(files, "d/{b,a,b/c,a.x}")] == ["a.x", "a/1", "b/c/3"]
+
+
+def test_a_sample_that_is_cut_between_shards(read):
+    with pytest.raises(InvalidInput, match=r"'a.cls' belongs to the shard before"):
+        read({"0.tar": tar({"a.jpg": b""}), "1.tar": tar({"a.cls": b""})})
+
+
 def test_a_compressed_shard_among_others_is_not_skipped(read):
     with pytest.raises(InvalidInput, match=r"b\.jsonl\.gz' is compressed"):
         read({"a.jsonl": b"{}", "b.jsonl.gz": gzip.compress(b"{}")})
@@ -146,6 +164,8 @@ def test_a_mixture_must_name_its_format(read, others):
 def test_labels(read):
     apart = unicodedata.normalize("NFD", "été")
     found = read({"z/deep/1.jpg": b"", "été/2.jpg": b"", f"{apart}/3.jpg": b"", ".DS_Store": b""}, labels=True)
+    litter = [".cache/huggingface/x.lock", "z/Icon\r", "z/1.jpg:Zone.Identifier", "z/.1.jpg.swp", "z/Thumbs.db"]
+    assert read(dict.fromkeys(litter, b""), labels=True) == found
     assert read.samples.classes == ["z", "été"] and [sample["label"] for sample in found] == [1, 0, 1]
     with pytest.raises(InvalidInput, match=r"d/loose.jpg' is in no folder"):
         read({"loose.jpg": b""}, labels=True)
@@ -162,6 +182,7 @@ SMALL, LARGE = np.arange(7, dtype="<u2"), np.arange(7, dtype="<u4") + 70_000
         ({"t.bin": llmc(20240801, 7, LARGE)}, LARGE),
         (megatron(8, SMALL, [2, 5]), SMALL),
         (megatron(4, LARGE, [6, 1]), LARGE),
+        (dict(zip(["t.bin", "t.IDX"], megatron(8, SMALL, [7]).values(), strict=True)), SMALL),
     ],
 )
 def test_token_files_that_say_their_own_type(read, objects, tokens, url):
@@ -176,6 +197,9 @@ def test_token_files_that_say_their_own_type(read, objects, tokens, url):
         (megatron(4, LARGE, [7]), {"dtype": "uint16"}, "are int32, not uint16"),
         ({"t.bin": llmc(20240520, 1, SMALL)[:-2]}, {}, "has 1,036 bytes, but its llm.c header says 1,038"),
         (megatron(8, SMALL, [2, 6]), {}, r"has 14 bytes, but '.*d/t.idx' says 16"),
+        ({"t.bin": np.arange(65_500, 70_001, dtype="<u4")}, {"dtype": "uint16"}, "written wider"),
+        ({"t.bin": b"version https://git-lfs.github.com/spec/v1"}, {"dtype": "uint16"}, "git lfs pull"),
+        (megatron(8, SMALL, [7]) | {"u.idx": b""}, {}, "u.idx' has no .bin"),
         (megatron(7, LARGE, [7]), {}, "integer tokens"),
         ({"t.bin": SMALL, "t.idx": megatron(8, SMALL, [7])["t.idx"][:40]}, {}, "copy it again"),
         ({"a.bin": llmc(20240520, 1, SMALL), "b.bin": llmc(20240801, 7, LARGE)}, {}, "keep them apart"),

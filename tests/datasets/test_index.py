@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from stoker.catalog.messages import ListObjects
 from stoker.datasets import Dataset, Loader
 from stoker.datasets.formats.jsonl import JsonLines
 from stoker.datasets.storage import folder
+from stoker.datasets.tools.lookup import indexed_datasets
 from tests.support.datasets import everything, tar, write_files
 from tests.support.stores import KiB, MiB, chunks, flip, noise
 
@@ -100,6 +102,29 @@ def test_a_named_version_is_what_the_dataset_had(kept, scans):
         dataset.snapshot("v1")
 
 
+def test_views_that_share_a_stamp_but_see_less_do_not_share_an_index(kept):
+    kept.bucket.put_many({"train/a": b"", "val/b": b""})
+    kept.bucket.snapshot("all")
+    Dataset("stoker://b@all/train", store=kept.store).snapshot("part")
+    urls = "stoker://b@part", "stoker://b@all", "stoker://b"
+    assert [len(Dataset(url, store=kept.store)) for url in urls] == [1, 2, 2]
+    listed = {found.url: found.samples for found in indexed_datasets(kept.store, None)}
+    assert [listed[f"{url}/"] for url in urls] == [1, 2, 2]
+
+
+def test_a_fork_while_another_thread_indexes(tmp_path, monkeypatch):
+    entered, leave, scan = threading.Event(), threading.Event(), JsonLines.scan
+    monkeypatch.setattr(JsonLines, "scan", lambda *arguments: entered.set() or (leave.wait() and scan(*arguments)))
+    (thread := threading.Thread(target=Dataset, args=[write_files(tmp_path / "a", LINES)])).start()
+    entered.wait()
+    child = multiprocessing.get_context("fork").Process(target=Dataset, args=[write_files(tmp_path / "b", FILES)])
+    child.start()
+    leave.set()
+    thread.join()
+    child.join()
+    assert child.exitcode == 0
+
+
 def test_stamps_are_bounded(kept, monkeypatch):
     monkeypatch.setattr(stamps, "MAX_STAMPS", 3)
     kept.bucket.put_many(dict.fromkeys("abcde", b"x"))
@@ -158,12 +183,12 @@ def test_the_first_epoch_needs_no_catalog(cluster, format, compression):
 
 def test_an_epoch_runs_through_a_catalog_restart(cluster):
     (store := cluster.connect()).create_bucket("b").put_many(FILES)
-    seen = []
+    seen, killed = [], set()
     for batch in Loader(Dataset("stoker://b/d", store=store), 30):
         seen += batch["data"]
         if len(seen) in (30, 150):
-            cluster.kill("catalog")
-    assert sorted(seen) == sorted(FILES.values())
+            killed.add(cluster.kill("catalog"))
+    assert sorted(seen) == sorted(FILES.values()) and len(killed) == 2
 
 
 def test_data_that_the_keeper_moves_is_still_found_and_then_indexed_where_it_is(kept):

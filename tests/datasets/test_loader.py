@@ -1,5 +1,6 @@
 """The loader without a framework: its orders, mixtures and skips, and reading ahead."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -16,7 +17,7 @@ import pytest
 from stoker import Conflict, InvalidInput
 from stoker.datasets import Dataset, Loader, Mixture, read_ahead
 from stoker.datasets.formats import base
-from tests.support.datasets import write_files
+from tests.support.datasets import parquet, write_files
 from tests.support.stores import KiB, eventually, is_running, noise
 
 
@@ -140,9 +141,52 @@ def test_it_says_which_samples_a_step_has(rows):
     assert [[int(name.split("#line ")[1]) - 1 for name in loader.samples_of(step)] for step in range(7)] == batches
 
 
-def test_restart_gives_the_whole_epoch_after_a_loop_that_was_left(rows):
-    steps(loader := Loader(rows(6), 2, shuffle=False, restart=True), 1)
-    assert flat(batch["n"] for batch in loader) == list(range(6))
+def test_set_epoch_starts_over_except_just_after_a_restore(rows):
+    expected = steps(Loader(rows(6), 2), 9)
+    steps(loader := Loader(rows(6), 2), 4)
+    (resumed := Loader(rows(6), 2)).load_state_dict(loader.state_dict())
+    for own, epochs in ((loader, [expected[:3], expected[3:6]]), (resumed, [[], expected[4:6], expected[6:]])):
+        for epoch, batches in enumerate(epochs):
+            own.set_epoch(epoch)
+            assert [batch["n"].tolist() for batch in own] == batches
+
+
+def test_a_skip_to_the_end_of_an_epoch_ends_it(rows):
+    (loader := Loader(rows(6), 2)).skip(0, 3)
+    assert loader.epoch == 1
+
+
+def test_steps_keep_their_numbers_under_another_batch_size(rows):
+    steps(before := Loader(rows(40), 4, shuffle=False), 1)
+    (loader := Loader(rows(40), 8, shuffle=False)).load_state_dict(before.state_dict())
+    loader.skip(2, 3)
+    assert [(loader.step, batch["n"][0]) for batch in loader] == [(1, 4), (3, 20), (4, 28)]
+    assert loader.samples_of(0) == before.samples_of(0) and loader.samples_of(3)[0].endswith("#line 21")
+
+
+def test_a_mixture_loses_no_sample_to_the_end_of_an_epoch(rows):
+    drawn = flat(steps(Loader(Mixture([rows(30), rows(30, 100)], [1, 1], size=20), 8), 7))
+    assert len(set(drawn)) == 56 and drawn == flat(steps(Loader(Mixture([rows(30), rows(30, 100)], [1, 1]), 4), 14))
+
+
+@dataclasses.dataclass
+class Fields:
+    n: np.ndarray
+
+
+def test_a_rank_with_no_sample_left_gets_no_other(rows):
+    def last(collate):
+        return list(Loader(rows(3), 2, drop_last=False, dp_rank=1, dp_size=2, collate_fn=collate))[-1]
+
+    assert last(lambda samples: Fields(np.ones((len(samples), 5)))).n.shape == (0, 5)
+    assert last(lambda samples: (np.ones(len(samples)), len(samples)))[1] == 0
+    with pytest.raises(InvalidInput, match="accept an empty list"):
+        last(lambda samples: samples[0]["n"])
+
+
+def test_a_transforms_error_names_its_sample(rows):
+    with pytest.raises(ZeroDivisionError, match=r"a\.jsonl#line 3"):
+        list(Loader(rows(4, transform=lambda sample: 1 / (sample["n"] - 2)), 2))
 
 
 FILES = {f"d/{n:03}": noise(n % 7 * 5 * KiB, n) for n in range(200)} | {"d/100": noise(300 * KiB)}
@@ -192,6 +236,12 @@ def test_an_epoch_outlives_the_reading_process(tmp_path, ahead, fault, monkeypat
             if len(seen) == 20:
                 os.kill(ahead.pid, fault)
     assert seen == list(FILES.values()) and ahead.delivered and not is_running(ahead.pid)
+
+
+def test_row_groups_are_read_ahead(tmp_path, ahead, monkeypatch):
+    monkeypatch.setattr("stoker.datasets.formats.parquet._WINDOW_GROUPS", (2, 2))
+    write_files(tmp_path / "d", {"a.parquet": parquet([{"n": n} for n in range(600)], row_group_size=100)})
+    assert sorted(flat(steps(Loader(Dataset(tmp_path / "d"), 10), 60))) == list(range(600)) and ahead.delivered == 4
 
 
 def test_an_error_comes_at_its_own_batch(tmp_path, ahead):

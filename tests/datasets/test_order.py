@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stoker.datasets.blend import Blend, shares_of
 from stoker.datasets.order import _BlockOrder, shuffled
-from stoker.datasets.schedule import Schedule
+from stoker.datasets.schedule import Era, Schedule, resumed
 
 
 @given(st.integers(1, 3000), st.integers(), st.integers(0, 5))
@@ -27,11 +27,26 @@ def test_every_sample_is_as_likely_in_every_place():
 
 @given(st.integers(1, 100), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3))
 def test_ranks_get_as_many_batches_and_each_sample_once(count, ranks, micro, turns):
-    schedules = [Schedule(count, ranks * micro * turns, micro, False, rank, ranks) for rank in range(ranks)]
+    schedules = [Schedule(count, (Era(ranks * micro * turns, False),), (), micro, rank, ranks) for rank in range(ranks)]
     slots = [list(schedule.slots(0, 0)) for schedule in schedules]
     assert {len(own) for own in slots} == {len(schedules[0])}
-    assert len({tuple(slot.consumed for slot in own) for own in slots}) == 1
-    assert sorted(n for own in slots for slot in own for n in slot.positions) == list(range(count))
+    assert len({tuple((slot.step, slot.ends_step) for slot in own) for own in slots}) == 1
+    assert sorted(n for own in slots for slot in own for n in slot.place.positions) == list(range(count))
+
+
+@given(st.integers(7, 30), st.lists(st.tuples(st.integers(1, 7), st.booleans(), st.integers(0, 12)), min_size=1))
+def test_steps_are_where_they_were_whatever_the_batch_size_has_been(count, attempts):
+    expected, eras = [], (Era(*attempts[0][:2]),)
+    epoch = position = earlier = 0
+    for size, drop_last, steps in attempts:
+        eras, step = resumed(count, eras, epoch, position, Era(size, drop_last))
+        assert step == len(expected)
+        for turn in range(steps + 1):
+            if count - position < (size if drop_last else 1):
+                epoch, position, earlier = epoch + 1, 0, earlier + position
+            if turn < steps:
+                expected.append((epoch, range(position, position := min(position + size, count)), earlier))
+    assert list(map(Schedule(count, eras).place, range(len(expected)))) == expected
 
 
 def test_nor_do_the_block_order_and_the_blend():

@@ -20,10 +20,29 @@ ROWS = [
 def test_rows_as_writers_save_them(read, options):
     turned = [{"__index_level_0__": 7, **dict(reversed(row.items()))} for row in ROWS[13:]]
     files = {"a.parquet": parquet(ROWS[:13], row_group_size=4, **options), "c=1/b.PARQUET": parquet(turned, **options)}
-    notes = {"_SUCCESS": b"", ".a.parquet.crc": b"x", "_metadata": b"", "b.parquet": parquet(pyarrow.table({"x": []}))}
-    assert read(files | notes) == ROWS and read.samples.litter == 3
+    notes = {
+        "_SUCCESS": b"",
+        ".a.parquet.crc": b"x",
+        "_temporary/0/a.parquet": parquet(ROWS),
+        "_metadata": b"",
+        "b.parquet": parquet(pyarrow.table({"x": []})),
+    }
+    assert read(files | notes) == ROWS and read.samples.litter == 4
     assert read({}, columns=["a.b", "n"]) == [{"a.b": row["a.b"], "n": row["n"]} for row in ROWS]
     assert Loader(read.samples, 5, shuffle=False).samples_of(2)[2].endswith("a.parquet#row 12")
+
+
+def test_nanoseconds_are_integers(read):
+    time = pyarrow.timestamp("ns")
+    kinds = {"time": time, "list": pyarrow.list_(time), "struct": pyarrow.struct({"took": pyarrow.duration("ns")})}
+    rows = [{"time": 1700000000123456789, "list": [1], "struct": {"took": 2}}]
+    assert read({"a.parquet": parquet(pyarrow.Table.from_pylist(rows, pyarrow.schema(kinds)))}) == rows
+
+
+def test_text_that_repeats_is_held_once(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(parquet([{"text": "x" * 10_000}] * 1000))
+    dataset = Dataset(tmp_path / "a.parquet")
+    assert dataset[999] == {"text": "x" * 10_000} and dataset._samples.format._group(0).rows.nbytes < 20_000
 
 
 def test_string_views(read):

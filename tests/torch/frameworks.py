@@ -21,7 +21,7 @@ def number(sample):
 def loaders():
     """Made before the framework has started the process group, as scripts do."""
     dataset = Dataset("stoker://data/rows", transform=number)
-    return Loader(dataset, 4), Loader(dataset, 10, shuffle=False, drop_last=False, restart=True), DataLoader(dataset, 2)
+    return Loader(dataset, 4), Loader(dataset, 10, shuffle=False, drop_last=False), DataLoader(dataset, 2)
 
 
 def under_lightning(folder):
@@ -51,7 +51,9 @@ def under_lightning(folder):
     ours, validation, stock = loaders()
     trainer(max_epochs=2).fit(Model("ours"), ours, validation)
     trainer(max_epochs=2).fit(Model("resumed"), loaders()[0], ckpt_path=folder / "step=4.ckpt")
-    trainer(max_epochs=1).fit(Model("stock"), stock)
+    (first := trainer(max_epochs=1)).fit(Model("stock"), stock)
+    first.save_checkpoint(folder / "end.ckpt")  # from which Lightning gives no loader its state
+    trainer(max_epochs=2).fit(Model("after an epoch"), loaders()[0], ckpt_path=folder / "end.ckpt")
 
 
 def under_accelerate(folder):

@@ -2,11 +2,13 @@ import dataclasses
 import itertools
 import pickle
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import pack_sequence
 
 import stoker
 from stoker import InvalidInput, NotFound
@@ -199,7 +201,7 @@ class Nested:
 def nested(samples):
     if 9 in samples:
         raise KeyError("nine")
-    return Nested(({"x": torch.tensor(samples)}, ["text"]))
+    return Nested(({"x": torch.tensor(samples)}, ["text"], pack_sequence([torch.ones(2)])))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -212,6 +214,7 @@ def test_batches_are_on_the_device_and_the_one_ahead_does_not_count(bucket, devi
         for batch in batches:
             tensor, text = batch.parts[0]["x"], batch.parts[1]
             assert (tensor.device.type, tensor.shape, text) == (device, (4,), ["text"])
+            assert (batch.parts[2].data.device.type, batch.parts[2].batch_sizes.device.type) == (device, "cpu")
             assert tensor.is_meta or tensor[0] == 4 * len(positions)
             positions.append(batches.state_dict()["position"])
     assert positions == [4, 8]
@@ -233,6 +236,9 @@ def _rank(rank, rendezvous, expected):
     assert rows(batches) == [batch[2 * rank : 2 * rank + 2] for batch in expected]
     dist.all_gather_object(states, batches.state_dict())
     assert states[0] == states[1]
+    with pytest.raises(InvalidInput, match="rank 1 has seed 1, but rank 0 has 0") if rank else nullcontext():
+        Loader(dataset, 4, seed=rank)
+    dist.barrier()
     dist.destroy_process_group()
 
 

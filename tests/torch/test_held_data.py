@@ -1,5 +1,6 @@
 """A retained checkpoint holds the version of the data that its loader read."""
 
+import threading
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,9 @@ import pytest
 import stoker
 from stoker import InvalidInput
 from stoker.catalog.holds import PIN_SECONDS
+from stoker.catalog.messages import CreatePin
 from stoker.client.directory import StoreDirectory
+from stoker.client.stamped import Version
 from stoker.keeper.backup import take_backup
 from stoker.keeper.restore import confirm_restore, restore_backup
 from stoker.torch import Checkpointer, Dataset, Loader, Mixture
@@ -42,7 +45,7 @@ def test_a_run_resumes_on_the_same_samples_after_they_were_deleted(kept, tmp_pat
     if ending == "closes first":
         first.dataset.close()
     with Checkpointer("stoker://runs/a", store=kept.store) as checkpointer:
-        checkpointer.save(1, {"nested": [first]})
+        checkpointer.save(1, {"nested": [first.state_dict() if mixed else first]})
     expected = contents(first)
     if ending == "closes":
         first.dataset.close()
@@ -76,6 +79,34 @@ def test_the_data_goes_with_the_last_checkpoint_that_read_it(kept):
     assert len(new.dataset) == 7
 
 
+def test_the_dataset_may_be_closed_before_the_save_has_got_anywhere(kept):
+    kept.bucket.put_many(ROWS)
+    first, closed = loader(kept.store), threading.Event()
+    kept.bucket.put("rows/99", b"added")
+    kept.intercept(CreatePin, lambda request: request.owner and closed.wait())
+    with Checkpointer("stoker://runs/a", store=kept.store) as checkpointer:
+        checkpointer.save(1, {"loader": first})
+        first.dataset.close()
+        closed.set()
+    overnight(kept)
+    checkpointer.restore({"loader": (second := loader(kept.store))})
+    assert sorted(contents(second)) == list(ROWS.values())
+
+
+def test_a_checkpoint_under_the_prefix_that_it_holds_does_not_hold_itself(kept):
+    kept.bucket.put_many(ROWS)
+    for _ in range(2):
+        with Checkpointer("stoker://b/run", store=kept.store) as checkpointer:
+            dataset = Dataset("stoker://b/{rows/00,rows/01}", store=kept.store)
+            checkpointer.save(1, {"loader": Loader(dataset, 1)})
+        dataset.close()
+    for info in kept.bucket.list():
+        kept.bucket.delete(info.key)
+    for _ in range(3):
+        kept.gc()
+    assert not kept.files()
+
+
 def test_a_key_that_only_reads_the_data_holds_it_too(shared_cluster):
     store = shared_cluster.connect()
     (data := store.create_bucket("held")).put_many(ROWS)
@@ -86,6 +117,8 @@ def test_a_key_that_only_reads_the_data_holds_it_too(shared_cluster):
         Dataset("stoker://held", store=job) as dataset,
     ):
         checkpointer.save(1, {"loader": Loader(dataset, 3)}).wait()
+    with pytest.raises(stoker.AccessDenied, match="may write to"):
+        Version.parse(dataset._samples.storage.version).pin(job.bucket("held"), ("held", "rows/01"))
     data.delete("rows/00")
     checkpointer.restore({"loader": (resumed := Loader(Dataset("stoker://held", store=job), 3))})
     assert sorted(contents(resumed)) == list(ROWS.values())

@@ -14,12 +14,15 @@ from stoker.catalog.messages import (
 )
 from stoker.catalog.schema import LIVE
 from stoker.catalog.stamps import sequence_of, stamp_now
-from stoker.errors import Conflict, NotFound
+from stoker.errors import AccessDenied, Conflict, NotFound
 from stoker.format.limits import check_prefix, check_snapshot_name
+from stoker.format.tokens import Right
 
 PIN_SECONDS = 3600
 
-OWNERLESS = "NOT EXISTS (SELECT 1 FROM versions WHERE space = owner_bucket AND key = owner_key)"
+# A dead owner counts, since a snapshot may bring it back; but not where it is this very pin that keeps it.
+OWNERLESS = f"""NOT EXISTS (SELECT 1 FROM versions WHERE space = owner_bucket AND key = owner_key
+    AND (died = {LIVE} OR space != bucket OR substr(key, 1, length(prefix)) != prefix))"""
 
 _ENDED = "the snapshot has been deleted, or the pin released; open the data again"
 
@@ -96,6 +99,17 @@ def delete_snapshot(context: Context, request: DeleteSnapshot) -> None:
     delete_holds(context, "id = ? AND bucket = ? AND name IS NOT NULL", request.id, context.claims.bucket)
 
 
+def _writable(context: Context, name: str) -> bytes:
+    row = context.row(
+        """SELECT id FROM buckets, keys WHERE name = ? AND access_key = ? AND (role = ? OR EXISTS (
+            SELECT 1 FROM grants WHERE grants.access_key = keys.access_key AND bucket = id AND access = ?))""",
+        *(name, context.claims.access_key, Right.ADMIN.value, Right.WRITE.value),
+    )
+    if row is None:
+        raise AccessDenied(f"a pin's owner must be in a bucket that this key may write to, which {name!r} is not")
+    return bytes(row[0])
+
+
 def create_pin(context: Context, request: CreatePin) -> Hold:
     check_prefix(request.prefix)
     prefix, sequence, stamp = request.prefix.encode(), context.sequence(), None
@@ -115,8 +129,10 @@ def create_pin(context: Context, request: CreatePin) -> Hold:
         stamp = stamp_now(context, prefix)
     _insert(context, request.id, None, prefix, sequence, stamp)
     if request.owner:
-        owner = request.owner[0], request.owner[1].encode(), request.id, context.claims.bucket
-        context.run("UPDATE holds SET owner_bucket = ?, owner_key = ? WHERE id = ? AND bucket = ?", *owner)
+        context.run(
+            "UPDATE holds SET owner_bucket = ?, owner_key = ? WHERE id = ? AND access_key = ? AND name IS NULL",
+            *(_writable(context, request.owner[0]), request.owner[1].encode(), request.id, context.claims.access_key),
+        )
     return _by_id(context, request.id)
 
 

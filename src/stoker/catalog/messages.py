@@ -242,7 +242,7 @@ class CreatePin(Request[Hold]):
     within: Id | None  # a hold whose sequence number to take, in place of the latest
     version: Id | None = None  # or a version of the key `prefix`, to be seen as it was when that was made
     stamp: Id | bool = False  # or the stamp to see the data at; True asks for a stamp
-    owner: tuple[Id, _Name] | None = None  # a bucket and a key: the pin lasts for as long as that has a version
+    owner: tuple[_Name, _Name] | None = None  # a bucket and a key: the pin lasts for as long as that has a version
 
 
 class RenewPin(Request[None]):
@@ -373,8 +373,7 @@ class ListUploads(Request[list[UploadInfo]]):
 
 class Annex(Struct, array_like=True, frozen=True):
     stamp: Id
-    current: bool  # nothing under its prefix has changed since
-    snapshots: list[str]
+    views: list[tuple[str | None, str]]  # each snapshot that has the stamp, or None for the present; and its prefix
 
 
 class ListAnnexes(Request[list[Annex]]):

@@ -60,7 +60,10 @@ def list_annexes(context: Context, request: ListAnnexes) -> list[Annex]:
     for (stamp,) in context.rows(
         "SELECT id FROM uploads WHERE bucket = ? AND annex AND NOT ended ORDER BY created", bucket
     ):
-        names = context.rows("SELECT name FROM holds WHERE stamp = ? AND name IS NOT NULL ORDER BY name", stamp)
-        current = context.row("SELECT 1 FROM stamps WHERE id = ?", stamp)
-        annexes.append(Annex(stamp, bool(current), [name for (name,) in names]))
+        views = context.rows(
+            """SELECT NULL, prefix FROM stamps WHERE id = ?
+            UNION ALL SELECT name, prefix FROM holds WHERE stamp = ? AND name IS NOT NULL""",
+            *(stamp, stamp),
+        )
+        annexes.append(Annex(stamp, [(name, prefix.decode()) for name, prefix in views]))
     return annexes

@@ -1,8 +1,8 @@
 """A run's checkpoints in a bucket. One commit adds a checkpoint and drops those that it makes unnecessary."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import msgspec
 
@@ -65,14 +65,14 @@ class Run:
         manifest: bytes,
         tensors: memoryview,
         retention: Retention,
-        holds: Iterable[Callable[[Store, Url], AbstractContextManager[object]]],
+        hold: Callable[[Url], AbstractContextManager[object]],
     ) -> None:
-        """Each of `holds` ties something, such as a dataset's version, to the life of an object about to be written."""
+        """`hold` ties what the checkpoint needs, such as its data, to the life of an object that is being written."""
         folder = self._folder(step)
-        with ExitStack() as stack:
-            for hold in holds:
-                stack.enter_context(hold(self._store, self.url.with_key(f"{folder}manifest")))
-            transaction = stack.enter_context(bucket_of(self._store, self.url).transaction())
+        with (
+            hold(self.url.with_key(f"{folder}manifest")),
+            bucket_of(self._store, self.url).transaction() as transaction,
+        ):
             transaction.put(f"{folder}tensors", tensors)
             transaction.put(f"{folder}manifest", manifest)
             with self._view.pin(self.url.folder) as view:

@@ -11,7 +11,7 @@ from stoker.cli.options import url_of
 from stoker.cli.output import counted, json_option, moment, progress, say, say_json, say_json_list, say_table, size
 from stoker.client.store import connect
 from stoker.client.urls import Url
-from stoker.errors import InvalidInput
+from stoker.errors import Conflict, InvalidInput
 from stoker.format.limits import check_snapshot_name
 
 if TYPE_CHECKING:
@@ -41,6 +41,17 @@ def _open(url: str, options: dict[str, Any]) -> "Dataset":
         return Dataset(url, **options)
 
 
+def _check_name(name: str | None, url: str) -> None:
+    """Before work that may take hours."""
+    if name is None:
+        return
+    check_snapshot_name(name)
+    if "://" not in url:
+        raise InvalidInput("--name is for data in a store; give stoker://bucket/key, for `check` with --write")
+    if any(taken.name == name for taken in connect().bucket(Url.parse(url).bucket).snapshots()):
+        raise Conflict(f"the bucket has a snapshot {name!r} already; choose another name")
+
+
 def _facts(data: "Dataset") -> dict[str, Any]:
     summary, objects = data._samples.summary, data._samples.storage.objects
     return {
@@ -50,6 +61,7 @@ def _facts(data: "Dataset") -> dict[str, Any]:
         "bytes": summary.bytes,
         "objects": len(objects),
         "litter": data.litter,
+        "left_out": data._samples.left_out(5),
         "classes": data.classes,
         "identity": data._identity,
     }
@@ -57,14 +69,15 @@ def _facts(data: "Dataset") -> dict[str, Any]:
 
 def _headline(facts: dict[str, Any]) -> str:
     litter = f"; {facts['litter']:,} left out as no sample" if facts["litter"] else ""
-    classes = f" of {len(facts['classes']):,} classes" if facts["classes"] else ""
+    litter += f", such as {', '.join(facts['left_out'])}" if facts["left_out"] else ""
+    classes = f" with {counted(len(facts['classes']), 'label')}" if facts["classes"] else ""
     contents = f"{counted(facts['samples'], 'sample')}{classes} in {counted(facts['objects'], 'object')}"
     return f"{facts['url']}: {facts['format']}, {contents}, {size(facts['bytes'])}{litter}"
 
 
 @click.group()
 def dataset() -> None:
-    """Index, look into and check datasets. URL may also be a path on this host."""
+    """Index, look into and check datasets. Except for ls, URL may also be a path on this host."""
 
 
 @dataset.command()
@@ -85,8 +98,7 @@ def index(url: str, name: str | None, repack: str | None, as_json: bool, **optio
     from stoker.datasets.samples import open_storage
     from stoker.datasets.tools.repack import repack as repacked
 
-    if name is not None:
-        check_snapshot_name(name)
+    _check_name(name, repack or url)
     if repack:
         with closing(open_storage(url, None)) as source, progress(lambda seconds: f"repacking ({seconds:.0f} s)"):
             url = repacked(source, repack)
@@ -177,8 +189,8 @@ def batch(
         raise InvalidInput("give either a dataset's URL with --global-batch-size, or --checkpoint and no such options")
     with loader.dataset:
         samples, schedule = loader.samples_of(step), loader._schedule()
-    epoch, position = schedule.place_of(step)
-    skipped = schedule.next_place(epoch, position) != (epoch, position)
+    epoch, position = schedule.place(step).epoch, schedule.place(step).positions.start
+    skipped = schedule.unskipped(step) != step
     if as_json:
         say_json({"step": step, "epoch": epoch, "position": position, "skipped": skipped, "samples": samples})
         return
@@ -219,10 +231,7 @@ def check(
     from stoker.datasets.tools.clean import write_without
     from stoker.datasets.tools.destination import Destination
 
-    if name is not None:
-        check_snapshot_name(name)
-        if not (write and "://" in write):
-            raise InvalidInput("--name is for a version that is written to a store; add --write stoker://bucket/key")
+    _check_name(name, write or "")
     lenient, written = replace(make_options(**options), lenient=True), None
     with ExitStack() as stack:
         storage = stack.enter_context(closing(open_storage(url, None)))
@@ -238,6 +247,8 @@ def check(
     if destination:
         with _open(destination.url, options | {"format": samples.summary.identity.partition("/")[0]}) as data:
             written = _facts(data) | ({"url": data.snapshot(name)} if name else {})
+        if lost := sorted(set(samples.summary.classes) - set(written["classes"])):
+            say(f"the new version has no sample of {', '.join(lost)}, so its labels are numbered differently", err=True)
     found = sum(report.counts.values())
     if as_json:
         say_json(asdict(report) | {"litter": samples.litter, "written": written})

@@ -35,8 +35,8 @@ class Annex:
         return self._bucket.upload(self._stamp.hex()).open(name, metadata=metadata)
 
 
-def annexes_of(bucket: Bucket) -> Iterator[tuple[str | None, Annex]]:
-    """Those of the data as it is now, and of each snapshot, by its name."""
+def annexes_of(bucket: Bucket) -> Iterator[tuple[str | None, str, Annex]]:
+    """Those of the data as it is now and of each snapshot, with its name and the prefix that it covers."""
     for found in bucket._access().call(ListAnnexes()):
-        for snapshot in [*[None] * found.current, *found.snapshots]:
-            yield snapshot, Annex(bucket, found.stamp)
+        for snapshot, prefix in found.views:
+            yield snapshot, prefix, Annex(bucket, found.stamp)

@@ -20,7 +20,7 @@ class Pin:
         version: bytes | None = None,
         *,
         stamp: bytes | bool = False,
-        owner: tuple[bytes, str] | None = None,
+        owner: tuple[str, str] | None = None,
     ) -> None:
         self._access = access
         self.hold = access().call(CreatePin(new_id(), prefix, within, version, stamp, owner))

@@ -189,17 +189,22 @@ class View:
             return read(view._planner())
 
     def _stat_many(self, keys: Sequence[str]) -> builtins.list[ObjectInfo]:
+        infos = []
+        for key, info in zip(keys, self._look_up(keys), strict=True):
+            if info is None:
+                raise no_such_object(self._access(), key)
+            infos.append(info)
+        return infos
+
+    def _existing(self, keys: Sequence[str]) -> set[str]:
+        return {info.key for info in self._look_up(keys) if info}
+
+    def _look_up(self, keys: Sequence[str]) -> Iterator[ObjectInfo | None]:
         for key in keys:
             check_key(key)
         access = self._planner().access
-        infos = []
         for at in range(0, len(keys), MAX_BATCH_KEYS):
-            batch = builtins.list(keys[at : at + MAX_BATCH_KEYS])
-            for key, info in zip(batch, access.call(Stat(batch, self._hold)), strict=True):
-                if info is None:
-                    raise no_such_object(access, key)
-                infos.append(info)
-        return infos
+            yield from access.call(Stat(builtins.list(keys[at : at + MAX_BATCH_KEYS]), self._hold))
 
     def _try_pin(self, prefix: str) -> Pin | None:
         try:

@@ -14,6 +14,7 @@ from stoker.datasets.formats.base import Sample
 from stoker.datasets.formats.choose import make_options
 from stoker.datasets.order import Order, Pick, Shuffle, order_of
 from stoker.datasets.samples import Samples, open_storage
+from stoker.datasets.schedule import Place
 from stoker.datasets.storage.bucket import BucketStorage
 from stoker.errors import InvalidInput
 
@@ -46,8 +47,8 @@ class Data(ABC):
         """Equal wherever the samples are the same."""
 
     @abstractmethod
-    def _order(self, shuffle: Shuffle, seed: int) -> Callable[[int, range], list[Pick]]:
-        """The samples at an epoch's positions."""
+    def _order(self, shuffle: Shuffle, seed: int) -> Callable[[Place], list[Pick]]:
+        """The samples at a place."""
 
     @abstractmethod
     def close(self) -> None:
@@ -66,12 +67,12 @@ class Data(ABC):
                 raise InvalidInput("a dataset takes one index at a time; use torch.utils.data.Subset for a part")
             if not -count <= (number := operator.index(number)) < count:
                 raise IndexError(f"there is no sample {number} among {count:,}")
-            picks += order(0, range(number % count, number % count + 1))
+            picks += order(Place(0, range(number % count, number % count + 1), 0))
         samples: list[Any] = [None] * len(picks)
         for part, (places, wanted) in by_part(picks).items():
             dataset = self._parts[part]
-            for at, sample in zip(places, map(dataset._convert, dataset._samples.read(wanted)), strict=True):
-                samples[at] = dataset.transform(sample) if dataset.transform else sample
+            for at, number, sample in zip(places, wanted, dataset._samples.read(wanted), strict=True):
+                samples[at] = dataset._finish(number, sample)
         return samples
 
     def __enter__(self) -> Self:
@@ -148,9 +149,16 @@ class Dataset(Data):
     def _identity(self) -> str:
         return self._samples.identity
 
-    def _order(self, shuffle: Shuffle, seed: int) -> Callable[[int, range], list[Pick]]:
+    def _order(self, shuffle: Shuffle, seed: int) -> Callable[[Place], list[Pick]]:
         order = order_of(self._samples.format, shuffle, seed)
-        return lambda epoch, positions: [(0, number) for number in order(epoch, positions)]
+        return lambda place: [(0, number) for number in order(place.epoch, place.positions)]
+
+    def _finish(self, number: int, sample: Sample) -> Any:
+        try:
+            return self.transform(self._convert(sample)) if self.transform else self._convert(sample)
+        except Exception as error:
+            error.add_note(f"The transform was given the sample {self._samples.name(number)!r}.")
+            raise
 
     def _convert(self, sample: Sample) -> Sample:
         """To a framework's own types."""
@@ -192,9 +200,8 @@ class Mixture(Data):
         parts = (f"{share}*{part._identity}" for share, part in zip(self._blend.shares, self.datasets, strict=True))
         return f"mixture/{self._size}/{'+'.join(parts)}"
 
-    def _order(self, shuffle: Shuffle, seed: int) -> Callable[[int, range], list[Pick]]:
+    def _order(self, shuffle: Shuffle, seed: int) -> Callable[[Place], list[Pick]]:
         orders: list[tuple[Order, int]] = [
             (order_of(part._samples.format, shuffle, seed, at), len(part)) for at, part in enumerate(self.datasets)
         ]
-        count = len(self)
-        return lambda epoch, positions: self._blend.picks(orders, epoch * count + positions.start, len(positions))
+        return lambda place: self._blend.picks(orders, place.earlier + place.positions.start, len(place.positions))

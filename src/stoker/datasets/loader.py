@@ -12,7 +12,7 @@ from stoker.datasets.batches import Batches
 from stoker.datasets.dataset import Data
 from stoker.datasets.order import ORDER_VERSION, Shuffle
 from stoker.datasets.read_ahead import ReadAhead
-from stoker.datasets.schedule import Schedule, Skip, Slot
+from stoker.datasets.schedule import Era, Place, Schedule, Slot, resumed
 from stoker.datasets.state import State, adopt, parse_state, sources_of
 from stoker.errors import InvalidInput
 
@@ -20,7 +20,7 @@ READ_AHEAD_BYTES = 128 * 2**20
 
 
 class Loader:
-    """One `for` yields this rank's batches, of NumPy arrays, for the rest of an epoch; with `restart`, for all of it.
+    """One `for` yields this rank's batches, of NumPy arrays, for the rest of an epoch.
 
     The state counts the samples that have been handed out, not those read ahead, and is the same on every rank.
     With `micro_batch_size` it moves only when a global batch is complete.
@@ -38,7 +38,6 @@ class Loader:
         dp_rank: int | None = None,
         dp_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        restart: bool = False,
         read_ahead_bytes: int = READ_AHEAD_BYTES,
     ) -> None:
         if not isinstance(dataset, Data):
@@ -48,24 +47,25 @@ class Loader:
         if (dp_rank is None) != (dp_size is None):
             raise InvalidInput("pass both dp_rank and dp_size, or neither")
         self.dataset = dataset
-        self.epoch = 0
         self.step: int | None = None  # of the latest batch: from 0, through all epochs, counting skipped steps
         self.wait_seconds = 0.0  # how long the training loop has waited for batches
-        self._global_batch_size = whole_number(global_batch_size, "global_batch_size", 1)
+        self._batching = Era(whole_number(global_batch_size, "global_batch_size", 1), bool(drop_last))
         self._micro_batch_size = (
             None if micro_batch_size is None else whole_number(micro_batch_size, "micro_batch_size", 1)
         )
         self._seed = whole_number(seed, "seed")
         self._shuffle: Shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self._drop_last = bool(drop_last)
         self._given_ranks = (
             None if dp_size is None else (whole_number(dp_rank, "dp_rank"), whole_number(dp_size, "dp_size", 1))
         )
         self._collate_fn = collate_fn
-        self._restart = restart
         self._read_ahead_bytes = whole_number(read_ahead_bytes, "read_ahead_bytes", 0)
-        self._skips: tuple[Skip, ...] = ()
-        self._position = 0
+        self._eras: tuple[Era, ...] = (self._batching,)
+        self._skips: tuple[tuple[int, int], ...] = ()
+        self._next_step = 0
+        self._restored = False  # and no batch has been taken since
+        self._looping: int | None = None  # the epoch of the `for` that is running
+        self._wanted_epoch: int | None = None
         self._moves = 0  # an iterator that sees this change has been overtaken
         self._schedule()
 
@@ -73,17 +73,22 @@ class Loader:
         """The batches in a whole epoch."""
         return len(self._schedule())
 
+    @property
+    def epoch(self) -> int:
+        """Of the loop that is running, or else of the next."""
+        return self._next_place().epoch if self._looping is None else self._looping
+
     def __iter__(self) -> Iterator[Any]:
         asked = time.perf_counter()
-        epoch, position = self._next_place()
-        self._move_to(epoch, 0 if self._restart else position)
-        moves = self._moves
+        epoch = self._next_place().epoch if self._wanted_epoch is None else self._wanted_epoch
+        self._move_to(self._next_step)
+        moves, self._looping = self._moves, epoch
         try:
-            while self._next_place()[0] == epoch:  # once, and again after each new skip
+            while self._next_place().epoch == epoch:  # once, and again after each new skip
                 schedule = self._schedule()
-                with closing(self._load(schedule.slots(epoch, self._position))) as batches:
+                with closing(self._load(schedule.slots(self._next_step, epoch))) as batches:
                     for slot, batch in batches:
-                        self.step, self._position = slot.step, slot.consumed
+                        self.step, self._next_step, self._restored = slot.step, slot.step + slot.ends_step, False
                         self.wait_seconds += time.perf_counter() - asked
                         yield batch
                         asked = time.perf_counter()
@@ -95,7 +100,13 @@ class Loader:
                             break
         finally:
             if moves == self._moves:
-                self._move_to(*self._next_place())
+                self._looping = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `for` that epoch, from its start; or, just after a restore, what is left of it."""
+        start = self._schedule().step_from(epoch := whole_number(epoch, "epoch", 0), 0)
+        self._move_to(max(start, self._next_step) if self._restored else start)
+        self._wanted_epoch = epoch
 
     def skip(self, start: int, stop: int) -> None:
         """Leave out the steps from `start` up to `stop`, as `step` counts them. Call it on every rank.
@@ -103,27 +114,25 @@ class Loader:
         The state remembers it, and repeating the call changes nothing.
         """
         start = whole_number(start, "start", 0)
-        self._add_skips([Skip(start, whole_number(stop, "stop", start), self._global_batch_size)])
+        self._add_skips([(start, whole_number(stop, "stop", start))])
 
     def samples_of(self, step: int) -> list[str]:
         """Where the samples of a step's global batch are, in their order in it. Nothing is read."""
-        epoch, position = self._schedule().place_of(whole_number(step, "step", 0))
-        positions = range(position, min(position + self._global_batch_size, len(self.dataset)))
-        picks = self.dataset._order(self._shuffle, self._seed)(epoch, positions)
+        place = self._schedule().place(whole_number(step, "step", 0))
+        picks = self.dataset._order(self._shuffle, self._seed)(place)
         return [self.dataset._parts[part]._samples.name(number) for part, number in picks]
 
     def state_dict(self) -> dict[str, Any]:
-        epoch, position = self._next_place()
+        place = self._next_place()
         state = State(
             **msgspec.structs.asdict(sources_of(self.dataset)),
-            epoch=epoch,
-            position=position,
+            epoch=place.epoch,
+            position=place.positions.start,
             order=ORDER_VERSION,
             seed=self._seed,
             shuffle=self._shuffle,
             skips=list(self._skips),
-            global_batch_size=self._global_batch_size,
-            drop_last=self._drop_last,
+            eras=self._eras,
         )
         return msgspec.json.decode(msgspec.json.encode(state), type=dict[str, Any])  # equal after any way of saving it
 
@@ -136,9 +145,11 @@ class Loader:
                 raise self._misfit(saved, f"{name} {theirs}", f"{name} {ours}")
         if cause := adopt(self.dataset, saved):
             raise self._misfit(saved, f"dataset {saved.dataset:.200}", f"dataset {self.dataset._identity:.200}", cause)
-        self._add_skips([Skip(*skip) for skip in saved.skips])
-        self._move_to(saved.epoch, saved.position)
-        self.step = None
+        earlier = saved.eras or (self._batching,)
+        self._eras, step = resumed(len(self.dataset), earlier, saved.epoch, saved.position, self._batching)
+        self._add_skips(saved.skips)
+        self._move_to(step)
+        self.step, self._restored = None, True
 
     def _misfit(self, saved: State, theirs: str, ours: str, cause: str = "use the same") -> InvalidInput:
         return InvalidInput(
@@ -146,7 +157,7 @@ class Loader:
             f"{cause}, or start the data over by leaving the loader out with restore(state, only=[...])"
         )
 
-    def _add_skips(self, skips: list[Skip]) -> None:
+    def _add_skips(self, skips: list[tuple[int, int]]) -> None:
         self._skips = tuple(sorted({*self._skips, *skips}))
 
     def _ranks(self) -> tuple[int, int]:
@@ -154,14 +165,14 @@ class Loader:
 
     def _schedule(self) -> Schedule:
         ranks = self._ranks()  # first, since agreeing with them may change the dataset
-        sizes = len(self.dataset), self._global_batch_size, self._micro_batch_size
-        return Schedule(*sizes, self._drop_last, *ranks, self._skips)
+        return Schedule(len(self.dataset), self._eras, self._skips, self._micro_batch_size, *ranks)
 
-    def _next_place(self) -> tuple[int, int]:
-        return self._schedule().next_place(self.epoch, self._position)
+    def _next_place(self) -> Place:
+        schedule = self._schedule()
+        return schedule.place(schedule.unskipped(self._next_step))
 
-    def _move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self._position = epoch, position
+    def _move_to(self, step: int) -> None:
+        self._next_step, self._looping, self._wanted_epoch = step, None, None
         self._moves += 1
 
     def _load(self, slots: Iterator[Slot]) -> Generator[tuple[Slot, Any]]:

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import msgspec
@@ -47,6 +48,8 @@ class ReadAhead:
         try:
             while self._batches or self._plan():
                 pending, parts = self._batches.popleft()
+                if not any(parts):  # its bytes came with an earlier batch
+                    self._get_ahead()
                 yield pending, [[data for job in jobs for data in self._take(job)] for jobs in parts]
         finally:
             if self._process:
@@ -75,11 +78,9 @@ class ReadAhead:
         if self._unsent and self._unsent[0] is job:
             self._unsent.popleft()
         contents = None
-        try:
+        with self._or_give_up():
             contents = self._collect(job)
-            self._get_ahead()
-        except OSError as error:
-            self._give_up(error)
+        self._get_ahead()
         if contents is None:
             started = time.perf_counter()
             contents = self._storages[job.storage].read(job.pieces)
@@ -100,6 +101,10 @@ class ReadAhead:
         return [bytes(memory[at : (at := at + stop - start)]) for _, start, stop, _ in job.pieces]
 
     def _get_ahead(self) -> None:
+        with self._or_give_up():
+            self._send_more()
+
+    def _send_more(self) -> None:
         if not self._process:
             if self._budget_bytes and self._read_seconds >= _WORTH_SECONDS:
                 self._process = ReaderProcess(self._storages, self._budget_bytes)
@@ -114,7 +119,7 @@ class ReadAhead:
             elif new_batches == _NEW_BATCHES or len(self._batches) >= _MAX_BATCHES or not self._plan():
                 return
             else:
-                new_batches += bool(self._unsent)
+                new_batches += 1
 
     def _send(self, process: ReaderProcess, job: _Job) -> bool:
         """Returns False if it must wait for room. One that can never fit is passed over."""
@@ -137,8 +142,12 @@ class ReadAhead:
             return self._end
         return 0 if size <= oldest < self._end else None
 
-    def _give_up(self, error: OSError) -> None:
-        if self._process:
-            self._process.close()
-        self._process, self._ready, self._budget_bytes = None, False, 0
-        warnings.warn(f"the process that reads ahead has failed ({error}); this epoch goes on without it", stacklevel=1)
+    @contextmanager
+    def _or_give_up(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._process:
+                self._process.close()
+            self._process, self._ready, self._budget_bytes = None, False, 0
+            warnings.warn(f"the process that reads ahead has failed ({error}); the loop goes on without", stacklevel=1)

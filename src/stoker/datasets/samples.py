@@ -1,13 +1,14 @@
 """The samples of a dataset at one version."""
 
+import itertools
 import os
 from collections.abc import Sequence
-from functools import cached_property
 
 from stoker.client.store import Store, connect
 from stoker.client.urls import SCHEME, Url
-from stoker.datasets.formats.base import Format, Options, Sample
+from stoker.datasets.formats.base import Format, ManyToAnObject, Options, Sample
 from stoker.datasets.formats.choose import open_format
+from stoker.datasets.lazy import HasLazy, lazy
 from stoker.datasets.storage.base import Storage
 from stoker.datasets.storage.bucket import BucketStorage
 from stoker.datasets.storage.folder import FolderStorage
@@ -24,7 +25,7 @@ def open_storage(url: str | os.PathLike[str], store: Store | None, version: str 
     return FolderStorage(path, version)
 
 
-class Samples:
+class Samples(HasLazy):
     def __init__(self, storage: Storage, options: Options) -> None:
         self.storage = storage
         self.options = options
@@ -36,7 +37,7 @@ class Samples:
         self.litter = storage.objects.litter + self.summary.unused
         self.identity = f"{self.summary.identity}/{storage.objects.digest}"
 
-    @cached_property
+    @lazy
     def format(self) -> Format:
         return open_format(self.storage, self.options)
 
@@ -47,10 +48,15 @@ class Samples:
         pieces, finish = self.format.fetch(numbers)
         return finish(self.storage.read(pieces))
 
+    def left_out(self, limit: int) -> list[str]:
+        """The first few objects, other than a system's litter, that give no sample."""
+        format, objects = self.format, self.storage.objects
+        if not (self.summary.unused and isinstance(format, ManyToAnObject)):
+            return []
+        used = format.used_objects()
+        return list(itertools.islice((objects.name(n) for n in range(len(objects)) if n not in used), limit))
+
     def name(self, number: int) -> str:
         """Where a person would look for a sample: its object's key or path, and where in that it is."""
         within = self.format.place(number)
         return self.storage.objects.key(self.format.object_of(number)) + (within and f"#{within}")
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "format"}

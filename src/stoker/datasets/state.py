@@ -9,9 +9,9 @@ from stoker.datasets.blend import Blend
 from stoker.datasets.dataset import Data, Dataset, Mixture
 from stoker.datasets.formats.base import Options
 from stoker.datasets.samples import Samples, open_storage
+from stoker.datasets.schedule import Count, Era
 from stoker.errors import InvalidInput, NotFound
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 _Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -33,15 +33,18 @@ class Sources(msgspec.Struct, kw_only=True):
 
 
 class State(Sources, kw_only=True):
-    epoch: _Count
-    position: _Count
+    epoch: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    position: Count
     order: int
     seed: int
     shuffle: bool | Literal["global", "block"]
-    skips: list[tuple[_Count, _Count, _Size]] = []
-    # A loader may go on with others. They are here to say what a step was.
-    global_batch_size: _Size | None = None
-    drop_last: bool = True
+    skips: list[tuple[Count, Count]] = []
+    eras: tuple[Era, ...] = ()
+
+
+def is_state(value: object) -> bool:
+    """Whether a value is a loader's state, wherever a script has put that."""
+    return isinstance(value, Mapping) and all(name in value for name in ("order", "dataset", "epoch", "position"))
 
 
 def sources_of(data: Data) -> Sources:
@@ -63,7 +66,7 @@ def adopt(data: Data, wanted: Sources) -> str | None:
     if (ours := sources_of(data)).dataset == wanted.dataset:
         return None
     if (len(ours.sources), ours.weights, ours.size) != (len(wanted.sources), wanted.weights, wanted.size):
-        return "use the same"
+        return "use the same datasets, weights and size"
     pairs = zip(data._parts, wanted.sources, strict=True)
     changed = [(part, source) for part, source in pairs if part._identity != source.identity]
     if any(part.url != source.url or part._samples.options != source.options for part, source in changed):

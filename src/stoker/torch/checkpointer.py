@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from stoker.checkpoints.save import Save
 from stoker.checkpoints.timing import Interval, stop_signals
 from stoker.client.store import Store, connect
 from stoker.client.urls import Url
+from stoker.datasets.holding import Holding
 from stoker.datasets.loader import Loader
 from stoker.errors import InvalidInput, NotFound
 from stoker.torch import randomness
@@ -47,7 +49,9 @@ class Checkpointer:
         self._retention = Retention(keep_last, keep_every, keep_best)
         self._interval = Interval(every)
         parsed = Url.parse(url)
-        self._run = Run(store or connect(), parsed)
+        store = store or connect()
+        self._run = Run(store, parsed)
+        self._holding = Holding(store)
         self._staging: torch.Tensor | None = None
         self._pending: Save | None = None
         stop_signals.listen(self)
@@ -74,12 +78,13 @@ class Checkpointer:
         capture.copy_into(self._staging)
         manifest, tensors = capture.manifest, self._staging.numpy().data[: capture.size]
         self._interval.restart()
-        holds = [storage.held_by for storage in capture.storages]
+        self._holding.prepare(capture.sources)
+        hold = partial(self._holding.until_gone, capture.sources)
         self._pending = Save(
             step,
             capture.size,
             time.perf_counter() - started,
-            lambda: self._run.commit(step, numbers, manifest, tensors, self._retention, holds),
+            lambda: self._run.commit(step, numbers, manifest, tensors, self._retention, hold),
         )
         return self._pending
 
@@ -149,6 +154,7 @@ class Checkpointer:
             self._settle()
         finally:
             stop_signals.forget(self)
+            self._holding.close()
             self._staging = None
 
     def __enter__(self) -> Self:

@@ -10,14 +10,19 @@ import torch
 
 T = TypeVar("T")
 
+_FIELDS = 64  # a longer list that starts with a plain value is data, and not worth looking through
 
-def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return change(batch)
+
+def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Change each tensor, and each object that, like a PackedSequence, knows how to move itself."""
     if isinstance(batch, MutableMapping):
         (changed := copy.copy(batch)).update({name: map_tensors(value, change) for name, value in batch.items()})
         return changed
-    if isinstance(batch, list | tuple):
+    if hasattr(batch, "to") or hasattr(batch, "pin_memory"):
+        return change(batch)
+    if isinstance(batch, list | tuple) and not (
+        len(batch) > _FIELDS and isinstance(batch[0], int | float | str | bytes)
+    ):
         return getattr(batch, "_make", type(batch))([map_tensors(value, change) for value in batch])
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         fields = [field.name for field in dataclasses.fields(batch) if field.init]
@@ -25,24 +30,38 @@ def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     return batch
 
 
-def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if tensor.is_cpu and tensor.layout is torch.strided else tensor
+def _is_dense(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def pinned(value: Any) -> Any:
+    can = _is_dense(value) and value.is_cpu if isinstance(value, torch.Tensor) else hasattr(value, "pin_memory")
+    return value.pin_memory() if can else value
 
 
 def one_ahead(batches: Iterator[tuple[T, Any]], device: torch.device) -> Generator[tuple[T, Any]]:
-    """Start each batch's copy before the one before it is handed out. On CUDA it has a stream of its own."""
+    """Start each batch's copy before the one before it is handed out. On CUDA it has a stream of its own.
+
+    Only dense tensors go ahead, since only they can be handed from one stream to another.
+    """
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+    device = stream.device if stream else device  # with its index
+
+    def send(value: Any) -> Any:
+        return value.to(device, non_blocking=stream is not None) if _is_dense(value) else value
 
     def start() -> tuple[T, Any, Any] | None:
         if (item := next(batches, None)) is None:
             return None
         with torch.cuda.stream(stream) if stream else nullcontext():
-            moved = map_tensors(item[1], lambda tensor: tensor.to(device, non_blocking=bool(stream)))
-        return item[0], moved, stream.record_event() if stream else None
+            return item[0], map_tensors(item[1], send), stream.record_event() if stream else None
 
-    def hand_over(tensor: torch.Tensor) -> torch.Tensor:
-        tensor.record_stream(torch.cuda.current_stream(device))  # or the copy stream could reuse its memory too soon
-        return tensor
+    def hand_over(value: Any) -> Any:
+        if not _is_dense(value):
+            return value.to(device) if hasattr(value, "to") else value
+        if stream:
+            value.record_stream(torch.cuda.current_stream(device))  # or its memory could be reused too soon
+        return value
 
     ahead = start()
     while ahead:
@@ -53,7 +72,6 @@ def one_ahead(batches: Iterator[tuple[T, Any]], device: torch.device) -> Generat
             failure = error
         if copied:
             torch.cuda.current_stream(device).wait_event(copied)
-            map_tensors(batch, hand_over)
-        yield slot, batch
+        yield slot, map_tensors(batch, hand_over)
         if failure:
             raise failure

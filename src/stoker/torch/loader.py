@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -41,12 +41,14 @@ def _as_it_is(batch: Any) -> Any:
 
 
 class Loader(datasets.Loader):
-    """One `for` yields this rank's batches for the rest of an epoch; with `restart`, for all of it.
+    """One `for` yields this rank's batches for the rest of an epoch.
 
     The state counts the samples that have been handed out, not those read ahead, and is the same on every rank.
     With `micro_batch_size` it moves only when a global batch is complete. Ranks default to the world group.
     Tensors are pinned if CUDA is in use, and with `device` they are copied there a step ahead.
     """
+
+    batch_sampler = None  # Lightning asks for it wherever there is a `sampler`
 
     def __init__(
         self,
@@ -64,7 +66,6 @@ class Loader(datasets.Loader):
         mesh: Any = None,
         device: torch.device | str | int | None = None,
         pin_memory: bool = True,
-        restart: bool = False,
         read_ahead_bytes: int = READ_AHEAD_BYTES,
     ) -> None:
         if mesh is not None:
@@ -76,29 +77,37 @@ class Loader(datasets.Loader):
         self._world: tuple[int, int] | None = None
         self._shares_batches = mesh is not None or dp_size != 1
         try:
-            self._device = None if device is None else torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            self._device = None if device is None else torch.device(device)
+            if self._device and self._device.type == "cuda" and not torch.cuda.is_available():
+                raise RuntimeError("there is no GPU")
+        except (RuntimeError, TypeError) as error:
             raise InvalidInput(f"cannot use the device {device!r} ({error!s:.120}); name one that is there") from error
         super().__init__(
             *(dataset, global_batch_size, micro_batch_size, seed, shuffle, drop_last),
             dp_rank=dp_rank,
             dp_size=dp_size,
             collate_fn=collate_fn,
-            restart=restart,
             read_ahead_bytes=read_ahead_bytes,
         )
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning, and scripts written for DistributedSampler, look for `set_epoch`."""
+        return self
 
     def _ranks(self) -> tuple[int, int]:
         # Not settled once and for all: Lightning starts the group after the script has made its loaders.
         if self._world is None and in_group():
             if dist.get_world_size() > 1 and self._shares_batches:
-                agree(self.dataset, everyone=self._given_ranks is None)
+                settings = {"seed": self._seed, "shuffle": self._shuffle, "global_batch_size": self._batching.size}
+                agree(self.dataset, None if self._given_ranks else settings | {"drop_last": self._batching.drop_last})
             self._world = dist.get_rank(), dist.get_world_size()
         return self._given_ranks or self._world or (0, 1)
 
     def _load(self, slots: Iterator[Slot]) -> Generator[tuple[Slot, Any]]:
         batches = _Batches(self.dataset, self._shuffle, self._seed, self._collate_fn)
-        pins = self._pin_memory and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        on_cuda = self._device is not None and self._device.type == "cuda"
+        pins = self._pin_memory and (on_cuda or torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
         with closing(
             self._in_workers(batches, slots, pins) if self._num_workers else self._here(batches, slots, pins)
         ) as made:
@@ -111,7 +120,7 @@ class Loader(datasets.Loader):
 
     def _in_workers(self, batches: _Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
         sample_bytes = max(part._samples.summary.bytes // len(part) for part in self.dataset._parts)
-        batch_bytes = sample_bytes * (self._micro_batch_size or self._global_batch_size // self._ranks()[1])
+        batch_bytes = sample_bytes * (self._micro_batch_size or self._batching.size // self._ranks()[1])
         fitting = self._read_ahead_bytes // max(batch_bytes * self._num_workers, 1)
         yield from DataLoader(
             batches,

@@ -1,8 +1,9 @@
 """Which share of each batch is this process's, and having all ranks read one version of the data."""
 
+import os
+import time
 from collections import Counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import msgspec
 import torch.distributed as dist
@@ -12,7 +13,15 @@ from stoker.datasets.dataset import Data
 from stoker.datasets.state import Sources, adopt, sources_of
 from stoker.errors import InvalidInput, Unavailable
 
-_turns: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # how many loaders a group has had on each URL
+_STALE_SECONDS = 60
+
+_turns: Counter[str] = Counter()  # how many loaders this process has had on each URL
+
+
+class _Claim(msgspec.Struct):
+    rank: int
+    data: Sources
+    settings: dict[str, Any] | None
 
 
 def in_group() -> bool:
@@ -25,27 +34,49 @@ def ranks_of_mesh(mesh: Any) -> tuple[int, int]:
     return mesh.get_local_rank(), mesh.size()
 
 
-def agree(data: Data, *, everyone: bool) -> None:
-    """Take rank 0's version; or, where rank 0 may have no such loader, that of the first rank to get here.
+def agree(data: Data, settings: dict[str, Any] | None) -> None:
+    """Take rank 0's version of the data, and insist on its `settings`.
 
-    It goes through the group's key-value store, so it is no collective and cannot cross one of the script's.
+    With none, rank 0 may have no such loader, so the version is that of the first rank to get here. It all goes
+    through the group's key-value store, so it is no collective and cannot cross one of the script's.
     """
-    ours, store = sources_of(data), dist.distributed_c10d._get_default_store()
-    name = " ".join(source.url for source in ours.sources if source.url.startswith(SCHEME))  # paths differ by host
-    turns = _turns.setdefault(dist.group.WORLD, Counter())
-    turns[name] += 1
-    key = f"stoker/loader/{turns[name]}/{name}"
-    try:
-        if everyone and dist.get_rank():
-            message = store.get(key)
-        else:
-            message = store.compare_set(key, "", msgspec.json.encode(ours).decode())
-    except RuntimeError as error:
-        raise Unavailable(
-            f"rank 0 has made no loader for {data.url}; make it on every rank, or pass dp_rank and dp_size"
-        ) from error
-    if cause := adopt(data, theirs := msgspec.json.decode(message, type=Sources)):
-        raise InvalidInput(
-            f"rank {dist.get_rank()} has the dataset {ours.dataset:.200} ({ours.url}), but another has "
-            f"{theirs.dataset:.200} ({theirs.url}); {cause} on every rank"
-        )
+    ours = _Claim(dist.get_rank(), sources_of(data), settings)
+    store, encoded = dist.distributed_c10d._get_default_store(), msgspec.json.encode(ours).decode()
+    urls = (source.url for source in ours.data.sources)
+    name = " ".join(url for url in urls if url.startswith(SCHEME) or not settings)  # paths may differ by host
+    _turns[name] += 1
+    key = f"stoker/loader/{_turns[name]}/{name}"
+    # Under torchrun the store outlives a restart. What an earlier attempt left serves if it fits; else the rank that
+    # wrote it replaces it, which the others wait for.
+    deadline = time.monotonic() + _STALE_SECONDS * (os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+    while True:
+        try:
+            message = store.get(key) if settings and ours.rank else store.compare_set(key, "", encoded)
+        except RuntimeError as error:
+            raise Unavailable(
+                f"rank 0 has made no loader for {data.url}; make it on every rank, or pass dp_rank and dp_size"
+            ) from error
+        theirs = msgspec.json.decode(message, type=_Claim)
+        if not (misfit := _take(data, ours, theirs)):
+            return
+        if theirs.rank == ours.rank:
+            store.set(key, encoded)
+            return
+        if time.monotonic() >= deadline:
+            raise InvalidInput(misfit)
+        time.sleep(1)
+
+
+def _take(data: Data, ours: _Claim, theirs: _Claim) -> str | None:
+    """Returns why it cannot be done."""
+    for name, value in (theirs.settings or {}).items():
+        if ours.settings and ours.settings[name] != value:
+            return (
+                f"rank {ours.rank} has {name} {ours.settings[name]}, but rank {theirs.rank} has {value}; "
+                "give every rank the same, since the loader itself gives each its share"
+            )
+    cause = adopt(data, theirs.data)
+    return cause and (
+        f"rank {ours.rank} has the dataset {ours.data.dataset:.200} ({ours.data.url}), but rank {theirs.rank} has "
+        f"{theirs.data.dataset:.200} ({theirs.data.url}); {cause} on every rank"
+    )

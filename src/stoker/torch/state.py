@@ -1,6 +1,7 @@
 """Between a training script's state and a checkpoint's tree and tensor bytes."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,8 +10,7 @@ import torch
 
 from stoker.checkpoints.manifest import Manifest, Node, TensorEntry, from_tree, to_tree
 from stoker.checkpoints.run import Checkpoint
-from stoker.datasets.loader import Loader
-from stoker.datasets.storage.base import Storage
+from stoker.datasets.state import Source, is_state, parse_state
 from stoker.errors import Corrupt, InvalidInput
 from stoker.torch import randomness
 
@@ -36,7 +36,7 @@ class Capture:
 
     def __init__(self, state: Mapping[str, object]) -> None:
         self.size = 0
-        self.storages: list[Storage] = []  # that its loaders read
+        self.sources: list[Source] = []  # the data that its loaders read
         self._tensors: list[torch.Tensor] = []
         self._entries: list[TensorEntry] = []
         self._numbers: dict[object, int] = {}
@@ -73,10 +73,10 @@ class Capture:
         if isinstance(value, randomness.GENERATORS):
             return to_tree(randomness.state_of(value), path, self._node)
         if is_stateful(value):
-            state = value.state_dict()
-            if isinstance(value, Loader):
-                self.storages += [part._samples.storage for part in value.dataset._parts]
-            return to_tree(state, path, self._node)
+            return to_tree(value.state_dict(), path, self._node)
+        if is_state(value):
+            with suppress(InvalidInput):  # a script's own dict, with the same names
+                self.sources += parse_state(value).sources
         return None
 
     def _add(self, tensor: torch.Tensor, path: str) -> int:

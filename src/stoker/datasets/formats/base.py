@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -129,6 +129,9 @@ class ManyToAnObject(Format):
     def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
         """Write an object anew under its name, with only some of its samples."""
 
+    def used_objects(self) -> set[int]:
+        return set(self._run_objects)
+
     def companions(self, object: int) -> list[int]:
         """Other objects that belong to this one, and that `write` replaces."""
         return []
@@ -139,10 +142,10 @@ class ManyToAnObject(Format):
             yield from zip(batch, self._storage.read(self.fetch(batch).pieces), strict=True)
 
 
-def files_named(objects: Objects, suffixes: tuple[str, ...], what: str) -> list[int]:
+def files_named(objects: Objects, suffixes: tuple[str, ...], what: str, also: Collection[int] = ()) -> list[int]:
     """Those with one of the suffixes, compressed or not, leaving out the notes beside them; or else the only file."""
     endings = tuple(suffix + packing for suffix in suffixes for packing in ("", *COMPRESSED))
-    files = [file for file in range(len(objects)) if objects.name(file).lower().endswith(endings)]
+    files = [file for file in range(len(objects)) if file in also or objects.name(file).lower().endswith(endings)]
     if not files and len(objects) > 1:
         raise InvalidInput(
             f"cannot tell which of {len(objects):,} objects hold {what}; name them *{suffixes[0]}, or give one"

@@ -20,8 +20,9 @@ from stoker.format.table import TableWriter
 
 _FORMATS: dict[str, type[Format]] = {"files": Files, "tar": Tars, "tokens": Tokens, "jsonl": JsonLines}
 _KINDS = {"tar": "tar", "tgz": "tar", "jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "bin": "tokens"}
-_CONTAINER = re.compile(rf"\.({'|'.join(_KINDS)})(?:{'|'.join(map(re.escape, COMPRESSED))})?\Z")
-_NOTE = re.compile(r"(\A|/)(readme|licen[cs]e|_success|_(common_)?metadata|\.)[^/]*\Z|\.(json|md|ya?ml)\Z")
+_PACKING = "|".join(map(re.escape, COMPRESSED))
+_CONTAINER = re.compile(rf"\.({'|'.join(_KINDS)}|json(?={_PACKING}))(?:{_PACKING})?\Z")
+_NOTE = re.compile(r"(\A|/)(readme|licen[cs]e|_success|_(common_)?metadata)[^/]*\Z|\.(json|md|ya?ml)\Z")
 _FEW_NOTES = 4  # beyond one for each container, so many may be samples themselves
 
 
@@ -31,15 +32,17 @@ def _detect(objects: Objects) -> str:
     for name in map(objects.name, range(len(objects))):
         if match := _CONTAINER.search(name.lower()):
             example = example or name
-            kinds[_KINDS[match[1]]] += 1
+            kinds[_KINDS.get(match[1], "jsonl")] += 1
     if example is None:
         return "files"
-    others = (name for name in map(str.lower, map(objects.name, range(len(objects)))) if not _CONTAINER.search(name))
+    others = (name for name in map(objects.name, range(len(objects))) if not _CONTAINER.search(name.lower()))
+    odd = next((name for name in others if not _NOTE.search(name.lower())), None)
     few = len(objects) <= 2 * kinds.total() + _FEW_NOTES
-    if len(kinds) == 1 and "tokens" not in kinds and few and all(map(_NOTE.search, others)):
+    if len(kinds) == 1 and "tokens" not in kinds and few and not odd:
         return next(iter(kinds))
     raise InvalidInput(
-        f"{example!r} may hold many samples; pass format='files' to take each object as one, "
+        f"{example!r} may hold many samples{f', but {odd!r} is beside it' if odd else ''}; "
+        "pass format='files' to take each object as one, "
         "'tar', 'parquet' or 'jsonl' to read only such objects, or seq_len for tokens"
     )
 

@@ -2,8 +2,10 @@
 
 import codecs
 import io
+import itertools
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import msgspec
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.datasets.formats.base import (
+    COMPRESSED,
     Create,
     Fetch,
     ManyToAnObject,
@@ -75,16 +78,36 @@ def _lines(key: str, stream: BinaryIO, encoding: str, *, lenient: bool) -> Itera
         raise _refusal(key, number, encoding, error) from None
 
 
+def _encoding_of(start: bytes) -> str:
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
+
+
+def _named_json(storage: Storage) -> set[int]:
+    """Shards are often named *.json. Unlike a note they are compressed, or go on after a line that is an object."""
+    shards = set()
+    for file in range(len(storage.objects)):
+        name = storage.objects.name(file).lower()
+        if name.endswith(tuple(f".json{packing}" for packing in COMPRESSED)):
+            shards.add(file)
+        elif name.endswith(".json"):
+            encoding = _encoding_of(storage.read_range(file, 0, 4))
+            with suppress(ValueError, RecursionError, InvalidInput):
+                (_, _, first), _ = itertools.islice(_lines(name, storage.open(file), encoding, lenient=True), 2)
+                _parse(first, encoding)
+                shards.add(file)
+    return shards
+
+
 class JsonLines(ManyToAnObject):
     @staticmethod
     def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
         runs, encodings = RunsWriter(table), table.numbers("encodings", "B")
         lines, offsets = table.numbers("lines"), table.numbers("offsets")
         sizes, crcs = table.numbers("sizes", "I"), table.numbers("crcs", "I")
-        files = files_named(storage.objects, (".jsonl", ".ndjson"), "JSON Lines")
+        files = files_named(storage.objects, (".jsonl", ".ndjson"), "JSON Lines", _named_json(storage))
         for file in files:
             refuse_compressed(key := storage.objects.key(file), start := storage.read_range(file, 0, 16))
-            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8")
+            encoding = _encoding_of(start)
             runs.start(file, len(lines))
             encodings.append(_ENCODINGS.index(encoding))
             for line, offset, data in _lines(key, storage.open(file), encoding, lenient=options.lenient):

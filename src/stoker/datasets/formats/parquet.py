@@ -32,6 +32,7 @@ except ModuleNotFoundError as error:
 
 _WINDOW_BYTES, _WINDOW_GROUPS = 256 * 2**20, (2, 256)  # saved runs depend on these
 _FOOTERS = 256
+_DICTIONARY_BYTES = 4 * 2**20
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -51,8 +52,37 @@ def _footer(storage: Storage, file: int) -> Any:
         return pyarrow.parquet.read_metadata(ObjectFile(storage, file))
 
 
-def _reader(file: ObjectFile, footer: Any) -> Any:
-    return pyarrow.parquet.ParquetFile(file, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+def _reader(file: ObjectFile, footer: Any, **options: object) -> Any:
+    return pyarrow.parquet.ParquetFile(
+        file, metadata=footer, pre_buffer=False, page_checksum_verification=True, **options
+    )
+
+
+def _plain(kind: Any) -> Any:
+    """Nanoseconds become integers. Python has no type for them, and Arrow would use pandas where there is one."""
+    types = pyarrow.types
+    if types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_plain(field.type)) for field in kind])
+    if types.is_map(kind):
+        return kind if _plain(kind.item_type) == kind.item_type else pyarrow.map_(kind.key_type, _plain(kind.item_type))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return kind if _plain(kind.value_type) == kind.value_type else pyarrow.large_list(_plain(kind.value_type))
+    return pyarrow.int64() if getattr(kind, "unit", None) == "ns" else kind
+
+
+def _decode(file: ObjectFile, footer: Any, group: int, columns: list[str]) -> Any:
+    # Text that repeats stays a dictionary, or a small row group could fill any amount of memory.
+    repeating = [
+        chunk.path_in_schema
+        for chunk in _chunks(footer, group, columns)
+        if chunk.path_in_schema in columns
+        and chunk.has_dictionary_page
+        and chunk.total_uncompressed_size < _DICTIONARY_BYTES + 4 * chunk.num_values
+    ]
+    rows = _reader(file, footer, read_dictionary=repeating).read_row_group(group, columns, use_threads=False)
+    rows = rows.select(columns)
+    plain = pyarrow.schema([field.with_type(_plain(field.type)) for field in rows.schema])
+    return rows if plain == rows.schema else rows.cast(plain)
 
 
 def _chunks(footer: Any, group: int, columns: Sequence[str]) -> list[Any]:
@@ -78,7 +108,8 @@ def _columns(key: str, footer: Any, wanted: Sequence[str] | None) -> list[str]:
     for name in chosen:
         if (count := names.count(name)) != 1:
             raise InvalidInput(
-                f"{key!r} has {count or 'no'} columns named {name!r}; pass columns=[...] from among {names!r:.300}"
+                f"{key!r} has {count or 'no'} columns named {name!r}; "
+                f"pass columns=[...] from among {sorted(set(names))!r:.300}"
             )
     return chosen
 
@@ -122,7 +153,7 @@ class Parquet(ManyToAnObject):
                     groups.append(group)
                     rows += count
                     stored += sum(chunk.total_compressed_size for chunk in chunks)
-                    decoded += sum(chunk.total_uncompressed_size for chunk in chunks)
+                    decoded += sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
         if not (first and rows):
             raise InvalidInput(f"no file, {objects.key(files[0])!r} among them, has a row; check the URL")
         window = min(max(_WINDOW_BYTES * len(groups) // max(decoded, 1), _WINDOW_GROUPS[0]), _WINDOW_GROUPS[1])
@@ -187,8 +218,8 @@ class Parquet(ManyToAnObject):
         if group.rows is None and not group.damage:
             try:
                 with _decoding(what):
-                    reader = _reader(ObjectFile(self._storage, file, known), self._footer(file))
-                    group.rows = reader.read_row_group(number, self._columns, use_threads=False).select(self._columns)
+                    source = ObjectFile(self._storage, file, known)
+                    group.rows = _decode(source, self._footer(file), number, self._columns)
             except InvalidInput as error:
                 group.damage = str(error)
         if group.damage:

@@ -93,6 +93,7 @@ class _Scan:
         self.runs = RunsWriter(table)
         self.fields: dict[str, int] = {}
         self.unused = 0
+        self._last: tuple[str, set[str]] = "", set()  # the latest sample's key and fields
         # For each sample:
         self.keys = table.blobs("keys")
         self._offsets = table.numbers("offsets")
@@ -122,6 +123,8 @@ class _Scan:
                         f"in {shard!r}, {name!r} is not next to the other members of its sample; "
                         "make the tar again with --sort=name"
                     )
+                if current is None and key == self._last[0] and field not in self._last[1]:
+                    raise InvalidInput(f"in {shard!r}, {name!r} belongs to the shard before; cut between samples")
                 seen.add(key)
                 current, fields, summed = key, {"__key__"}, member.offset_data
                 self.keys.append(key.encode())
@@ -131,6 +134,7 @@ class _Scan:
             if field in fields:
                 raise InvalidInput(f"in {shard!r}, {name!r} gives its sample a second {field!r}; keep one of them")
             fields.add(field)
+            self._last = key, fields
             offset, number = member.offset_data - self._offsets[-1], self.fields.setdefault(field, len(self.fields))
             if offset + member.size > _MAX_SAMPLE_BYTES or number == _MAX_FIELDS:
                 raise InvalidInput(

@@ -23,6 +23,8 @@ from stoker.format.table import Table, TableWriter
 
 _TYPES = ("uint8", "uint16", "uint32", "int8", "int16", "int32", "int64")
 
+_SNIFFED_BYTES = 2**15
+
 _LLMC = struct.Struct("<iii")  # magic, version and number of tokens
 _LLMC_HEADER_BYTES = 1024
 _LLMC_KINDS = {20240520: (1, "uint16"), 20240801: (7, "uint32")}
@@ -54,8 +56,8 @@ class Tokens(ManyToAnObject):
         runs, offsets, indexes = RunsWriter(table), table.numbers("offsets"), table.numbers("indexes")
         first, count, unused = None, 0, len(objects) - len(numbers)
         for number in numbers:
-            key, size, start = objects.key(number), objects.sizes[number], storage.read_range(number, 0, 16)
-            if (sidecar := sidecars.get(objects.name(number)[:-4])) is not None:
+            key, size, start = objects.key(number), objects.sizes[number], storage.read_range(number, 0, _SNIFFED_BYTES)
+            if (sidecar := sidecars.pop(objects.name(number)[:-4], None)) is not None:
                 file, unused = _beside_megatron(storage, key, size, sidecar), unused - 1
             else:
                 file = _after_llmc(key, size, start) or _raw(key, size, start, asked)
@@ -68,6 +70,8 @@ class Tokens(ManyToAnObject):
             indexes.append(number if sidecar is None else sidecar)
             count += (size - file.start) // (sample_bytes := seq_len * np.dtype(file.dtype).itemsize)
         assert first
+        if sidecars:
+            raise InvalidInput(f"{objects.key(min(sidecars.values()))!r} has no .bin beside it; copy that too")
         if not count:
             raise InvalidInput(f"no file, {first.key!r} among them, has {seq_len:,} tokens; lower seq_len")
         table.facts |= {"dtype": first.dtype, "seq_len": seq_len}
@@ -76,23 +80,26 @@ class Tokens(ManyToAnObject):
     def __init__(self, storage: Storage, table: Table) -> None:
         super().__init__(storage, table)
         self._offsets, self._indexes = table.numbers("offsets"), table.numbers("indexes")
-        self._dtype = np.dtype(table.fact("dtype", str)).newbyteorder("<")
+        self.dtype = np.dtype(table.fact("dtype", str)).newbyteorder("<")
         self._seq_len = table.fact("seq_len", int)
 
     def _span(self, number: int) -> Piece:
-        run, size = self._run_of(number), self._seq_len * self._dtype.itemsize
+        run, size = self._run_of(number), self._seq_len * self.dtype.itemsize
         start = self._offsets[run] + (number - self._run_starts[run]) * size
         return self._run_objects[run], start, start + size, None
 
     def fetch(self, numbers: Sequence[int]) -> Fetch:
         return Fetch(
             list(map(self._span, numbers)),
-            lambda spans: [{"tokens": np.frombuffer(span, self._dtype).astype(np.int64)} for span in spans],
+            lambda spans: [{"tokens": np.frombuffer(span, self.dtype).astype(np.int64)} for span in spans],
         )
 
     def place(self, number: int) -> str:
         first = (number - self._run_starts[self._run_of(number)]) * self._seq_len
         return f"tokens {first}:{first + self._seq_len}"
+
+    def used_objects(self) -> set[int]:
+        return {*self._run_objects, *self._indexes}
 
     def companions(self, object: int) -> list[int]:
         index = self._indexes[self._run_of(self.samples_in(object).start)]
@@ -100,7 +107,7 @@ class Tokens(ManyToAnObject):
 
     def write(self, object: int, kept: NDArray[np.bool_], create: Create) -> None:
         """It stays of its kind. For Megatron each sample becomes a document, since the old ones have been cut."""
-        count, dtype = int(kept.sum()), self._dtype.name
+        count, dtype = int(kept.sum()), self.dtype.name
         with create(self._objects.name(object)) as file:
             if self._offsets[self._run_of(self.samples_in(object).start)]:
                 magic, version = next((m, v) for m, (v, kind) in _LLMC_KINDS.items() if kind == dtype)
@@ -113,12 +120,14 @@ class Tokens(ManyToAnObject):
             with create(self._objects.name(index)) as file:
                 file.write(_MEGATRON.pack(_MEGATRON_MAGIC, 1, code, count, count + 1))
                 file.write(np.full(count, self._seq_len, "<i4").tobytes())
-                file.write((numbers[:-1] * self._seq_len * self._dtype.itemsize).tobytes() + numbers.tobytes())
+                file.write((numbers[:-1] * self._seq_len * self.dtype.itemsize).tobytes() + numbers.tobytes())
 
 
 def _raw(key: str, size: int, start: bytes, dtype: str | None) -> _File:
     if start.startswith(b"\x93NUMPY"):
         raise InvalidInput(f"{key!r} has a NumPy header; store the raw tokens alone, with tofile()")
+    if start.startswith(b"version https://git-lfs"):
+        raise InvalidInput(f"{key!r} is only a pointer to its contents; run `git lfs pull`")
     if not key.lower().endswith(".bin"):  # in raw tokens, any bytes at all may come first
         refuse_compressed(key, start)
     if dtype is None:
@@ -128,7 +137,20 @@ def _raw(key: str, size: int, start: bytes, dtype: str | None) -> _File:
             f"{key!r} has {size:,} bytes, which is no whole number of {dtype} tokens; "
             "check dtype, and that the file is complete"
         )
+    if _looks_wider(start, np.dtype(dtype).itemsize):
+        raise InvalidInput(
+            f"as {dtype}, every second token of {key!r} is next to zero, so they were written wider; "
+            "pass that dtype, such as uint32 for ids past 65,535"
+        )
     return _File(key, dtype, 0)
+
+
+def _looks_wider(start: bytes, width: int) -> bool:
+    """Varied low halves, and high halves of at most 4, which covers a vocabulary of 327,680."""
+    if width not in (2, 4):
+        return False
+    low, high = np.frombuffer(start, f"<u{width}", len(start) // width // 2 * 2).reshape(-1, 2).T
+    return len(np.unique(low[low > 4])) >= 16 and bool(high.max() <= 4)
 
 
 def _after_llmc(key: str, size: int, start: bytes) -> _File | None:

@@ -4,13 +4,10 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import Any
 
 from stoker.client.plan_table import Piece as Piece
-from stoker.client.store import Store
-from stoker.client.urls import Url
+from stoker.datasets.lazy import HasLazy, lazy
 from stoker.datasets.storage.objects import Objects
 from stoker.format._kernel import new_bytes
 from stoker.format.table import Table, TableWriter
@@ -19,13 +16,13 @@ from stoker.metrics import Counters
 _SCAN_BYTES = 4 * 2**20
 
 
-class Storage(ABC):
+class Storage(ABC, HasLazy):
     """The data at one version. A pickled copy maps the same index, or gets its own on another host."""
 
     url: str
     version: str  # lets `at` find the data again as it is now
 
-    @cached_property
+    @lazy
     def objects(self) -> Objects:
         return Objects(self._find_objects())
 
@@ -47,10 +44,6 @@ class Storage(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def held_by(self, store: Store, owner: Url) -> AbstractContextManager[object]:
-        """Where it can be done, keep this version for as long as the object that is written meanwhile exists."""
-        return nullcontext()
-
     def counters(self) -> Counters:
         return Counters(())
 
@@ -67,10 +60,6 @@ class Storage(ABC):
     def open(self, number: int) -> io.BufferedReader:
         """An object as a file, for going through it once."""
         return io.BufferedReader(ObjectFile(self, number), min(_SCAN_BYTES, self.objects.sizes[number] + 1))
-
-    def __getstate__(self) -> dict[str, object]:
-        mapped = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
-        return {name: value for name, value in vars(self).items() if name not in mapped}
 
 
 class ObjectFile(io.RawIOBase):

@@ -33,12 +33,18 @@ def expand(pattern: str) -> Iterator[str]:
     return map("".join, itertools.product(*([str(value).zfill(width) for value in values] for values, width in parts)))
 
 
-def named_by(pattern: str, exists: Callable[[str], bool]) -> tuple[str, list[str]]:
-    """The object that a pattern names, or else those that its braces do, in order; and the folder that they are in.
+def named_by(pattern: str, objects_among: Callable[[list[str]], set[str]]) -> tuple[str, list[str]]:
+    """The folder that all of a pattern's names are in, and those in key order. One that is no object ends in "/".
 
-    Megatron's .bin brings along the .idx beside it.
+    Braces are part of the name if there is such an object. Megatron's .bin brings along the .idx beside it.
     """
-    start = pattern if exists(pattern) else fixed_start(pattern)
-    keys = set(expand(pattern)) if start != pattern else set(filter(exists, [pattern]))
-    keys |= set(filter(exists, [key[:-3] + "idx" for key in keys if key.lower().endswith(".bin")]))
-    return start[: start.rfind("/") + 1], sorted(keys)
+    start = pattern if objects_among([pattern]) else fixed_start(pattern)
+    names = [pattern] if start == pattern else list(filter(None, expand(pattern)))
+    keys = objects_among([name for name in names if not name.endswith("/")])
+    keys |= {name.removesuffix("/") + "/" for name in names if name not in keys and start != pattern}
+    keys |= objects_among([key[:-3] + end for key in keys if key.lower().endswith(".bin") for end in ("idx", "IDX")])
+    outermost: list[str] = []
+    for key in sorted(keys):
+        if not (outermost and outermost[-1].endswith("/") and key.startswith(outermost[-1])):
+            outermost.append(key)
+    return start[: start.rfind("/") + 1], outermost

@@ -3,15 +3,16 @@
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from stoker.client.annex import Annex
 from stoker.client.plan_table import PlanTable, PlanTableWriter
-from stoker.client.stamped import Stamped, first_keys
+from stoker.client.stamped import Stamped, Version, first_keys
 from stoker.client.store import Store, view_of
 from stoker.client.urls import Url
+from stoker.datasets.lazy import lazy
 from stoker.datasets.storage import shelf
 from stoker.datasets.storage.base import Piece, Storage
 from stoker.datasets.storage.braces import fixed_start, named_by
@@ -43,12 +44,12 @@ class BucketStorage(Storage):
         self._store, self._url = store, url
         self._bucket = store.bucket(url.bucket)
         if version is None:
-            self._prefix = _prefix_for(store, url)
-            self._view = Stamped(view_of(store, url), self._prefix)
+            self._view = Stamped(view_of(store, url), _prefix_for(store, url))
         else:
-            self._prefix = version.partition(":")[2]
-            self._view = Stamped.at(self._bucket, version.partition(":")[0], self._prefix)
-        self.version = f"{self._view.stamp.hex()}:{self._prefix}"
+            self._view = Stamped(self._bucket, Version.parse(version))
+        self.version = str(self._view.version)
+        self._is_folder = self._view.version.prefix.startswith(url.folder)
+        self._key = url.folder if self._is_folder else url.key
         self._copied = False
 
     def at(self, version: str) -> Storage:
@@ -70,23 +71,10 @@ class BucketStorage(Storage):
         self._view.snapshot(name)
         return replace(self._url, snapshot=name)
 
-    @contextmanager
-    def held_by(self, store: Store, owner: Url) -> Iterator[None]:
-        try:
-            pin = self._view.pin_for(store.bucket(owner.bucket), owner.key)
-        except (NotFound, AccessDenied) as error:  # which must not cost a checkpoint
-            warnings.warn(f"{owner} cannot keep {self.url} as it was read: {error}", stacklevel=1)
-            pin = None
-        try:
-            yield
-        finally:
-            if pin:
-                pin.release()
-
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_copied": True}
 
-    @cached_property
+    @lazy
     def _plans(self) -> PlanTable:
         return PlanTable(self.objects.table)
 
@@ -102,7 +90,7 @@ class BucketStorage(Storage):
         return self._table(name, shelf.name_for(self.objects.digest, name), build, lambda table: True)
 
     def _find_objects(self) -> Table:
-        on_shelf = shelf.name_for(self._view.stamp, self._url.key)
+        on_shelf = shelf.name_for(self.version, self._key)
         return self._table("objects", on_shelf, self._list_objects, self._is_in_place)
 
     def _table(
@@ -110,7 +98,7 @@ class BucketStorage(Storage):
     ) -> Table:
         if self._copied and (table := shelf.find(on_shelf)):
             return table
-        annex, name = Annex(self._bucket, self._view.stamp), f"{shelf.name_for(self._url.key)}/{name}"
+        annex, name = Annex(self._bucket, self._view.version.stamp), f"{shelf.name_for(self.version, self._key)}/{name}"
         with shelf.turn(on_shelf):
             stored = next(iter(annex.parts(name)), None)
             table = shelf.find(on_shelf)
@@ -125,7 +113,7 @@ class BucketStorage(Storage):
 
     def _store_table(self, annex: Annex, name: str, table: Table) -> None:
         """For other hosts. Where it cannot be done each makes its own, so that is no reason to stop training."""
-        about = {"key": self._url.key} | table.fact("about", dict[str, str])
+        about = {"key": self._key, "prefix": self._view.version.prefix} | table.fact("about", dict[str, str])
         try:
             with annex.add(name, about) as file:
                 file.write(table.data)
@@ -135,10 +123,18 @@ class BucketStorage(Storage):
             warnings.warn(f"the index of {self.url} is kept only on this host: {error}", stacklevel=1)
 
     def _selected(self) -> tuple[str, Iterator[ObjectInfo]]:
-        if self._prefix == self._url.folder:
-            return self._prefix, self._view.list(self._prefix)
-        folder, keys = named_by(self._url.key, self._view.exists)
-        return folder, iter(self._view._stat_many(keys))
+        if self._is_folder:
+            return self._key, self._view.list(self._key)
+        folder, keys = named_by(self._key, self._view._existing)
+        return folder, itertools.chain.from_iterable(
+            itertools.chain.from_iterable(map(self._under, some)) if folders else self._view._stat_many(list(some))
+            for folders, some in itertools.groupby(keys, lambda key: key.endswith("/"))
+        )
+
+    def _under(self, folder: str) -> Iterator[ObjectInfo]:
+        if not first_keys(self._view, folder, 1):
+            raise NotFound(f"there is nothing at {self._url.with_key(folder[:-1])}; check the braces")
+        return self._view.list(folder)
 
     def _list_objects(self) -> TableWriter:
         folder, infos = self._selected()

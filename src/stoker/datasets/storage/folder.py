@@ -37,7 +37,7 @@ def _describe(name: str, status: os.stat_result) -> _File:
 
 def _walk(root: str, folder: str, above: list[os.stat_result]) -> Iterator[str]:
     """In key order. Links are followed, since a dataset is often a tree of them."""
-    with _reading(root + folder):
+    with _reading((root + folder).removesuffix("/")):
         status = os.stat(root + folder)
         if any(os.path.samestat(status, other) for other in above):
             raise InvalidInput(f"{root + folder!r} is a link to a folder that holds it; remove the link")
@@ -48,6 +48,12 @@ def _walk(root: str, folder: str, above: list[os.stat_result]) -> Iterator[str]:
             yield from _walk(root, name, [*above, status])
         else:
             yield name
+
+
+def _files_among(paths: list[str]) -> set[str]:
+    """On a disk that ignores case, two spellings are one file."""
+    found = [path for path in paths if os.path.lexists(path) and not os.path.isdir(path)]
+    return {path for path in found if not (path.endswith(".IDX") and path[:-3] + "idx" in found)}
 
 
 def _checksum(path: str) -> int:
@@ -120,8 +126,9 @@ class FolderStorage(Storage):
         if os.path.isdir(self.url):
             names = _walk(folder := os.path.join(self.url, ""), "", [])
         else:
-            folder, paths = named_by(self.url, os.path.exists)
-            names = (path.removeprefix(folder) for path in paths)
+            folder, paths = named_by(self.url, _files_among)
+            below = (path.removeprefix(folder) for path in paths)
+            names = (name for one in below for name in (_walk(folder, one, []) if one.endswith("/") else [one]))
         digest, litter, count = hashlib.blake2b(digest_size=16), 0, 0
         for name in names:
             if is_litter(name):

@@ -1,21 +1,25 @@
 """The objects that make up a dataset, numbered in key order."""
 
 import hashlib
+import re
 
 from stoker.errors import InvalidInput
 from stoker.format.table import Table, TableWriter
 
 INCOMPLETE = ".stoker-incomplete"  # marks a dataset that is being written
 
-_LITTER_NAMES = {"", ".ds_store", ".directory", ".gitkeep", "thumbs.db", "desktop.ini"}  # "" is a folder's marker
-_LITTER_FOLDERS = {
-    *("__MACOSX", ".Spotlight-V100", ".Trashes", ".fseventsd", "$RECYCLE.BIN", "@eaDir", ".git", ".ipynb_checkpoints")
-}
+_LITTER = re.compile(
+    r"""(?:\A|/)(?:
+        \.(?!\.?/)  # all that is hidden
+        | (?:__MACOSX|\$RECYCLE\.BIN|@eaDir|_temporary)/
+        | (?:(?i:thumbs\.db|desktop\.ini)|Icon\r|[^/]*:Zone\.Identifier|)\Z  # the empty name is a folder's marker
+    )""",
+    re.VERBOSE,
+)
 
 
 def is_litter(name: str) -> bool:
-    *folders, leaf = name.split("/")
-    return leaf.lower() in _LITTER_NAMES or leaf.startswith("._") or not _LITTER_FOLDERS.isdisjoint(folders)
+    return bool(_LITTER.search(name)) and not name.endswith(INCOMPLETE)
 
 
 class ObjectsWriter:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.datasets.formats.base import Sample
 from stoker.datasets.formats.files import Files
+from stoker.datasets.formats.tokens import Tokens
 from stoker.datasets.samples import Samples
 from stoker.datasets.tools import contents
 from stoker.errors import InvalidInput
@@ -58,6 +59,10 @@ class Check:
         vocab_size: int | None = None,
         listed: int = 20,
     ) -> None:
+        if against is not None and type(against.format) is not type(samples.format) and not fields:
+            raise InvalidInput(f"{against.storage.url} has another format; name the field to compare with --field")
+        if vocab_size and isinstance(samples.format, Tokens) and vocab_size - 1 > np.iinfo(samples.format.dtype).max:
+            raise InvalidInput(f"{samples.format.dtype.name} cannot hold {vocab_size:,} token ids; check the options")
         self._samples, self._against, self._fields = samples, against, fields
         self._vocab_size, self._listed = vocab_size, listed
         self.dropped = np.zeros(len(samples), np.bool_)

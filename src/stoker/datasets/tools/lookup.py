@@ -11,7 +11,7 @@ from stoker.client.annex import annexes_of
 from stoker.client.store import Store
 from stoker.client.urls import Url
 from stoker.datasets.loader import Loader
-from stoker.datasets.state import parse_state, reopen
+from stoker.datasets.state import is_state, parse_state, reopen
 from stoker.errors import InvalidInput, NotFound
 
 
@@ -26,18 +26,25 @@ class Indexed(Struct):
 def indexed_datasets(store: Store, under: Url | None) -> Iterator[Indexed]:
     """Those whose index fits the data as it is now, or as it is in a snapshot."""
     for name in [under.bucket] if under else [info.name for info in store.buckets()]:
-        for snapshot, annex in annexes_of(store.bucket(name)):
+        for snapshot, covered, annex in annexes_of(store.bucket(name)):
             for part in annex.parts():
                 url = Url(name, (about := part.metadata).get("key", ""), snapshot)
-                wanted = not under or (url.key.startswith(under.key.rstrip("/")) and under.snapshot in (None, snapshot))
-                if wanted and "samples" in about:
+                if under and not (url.key.startswith(under.key.rstrip("/")) and under.snapshot in (None, snapshot)):
+                    continue
+                if "samples" in about and _sees_the_same(url, covered, about["prefix"]):
                     yield Indexed(
                         str(url), about["identity"], int(about["samples"]), int(about["bytes"]), part.modified
                     )
 
 
+def _sees_the_same(url: Url, covered: str, indexed: str) -> bool:
+    """Whether the URL, in a view that covers one prefix, is what was indexed under another."""
+    asked = url.folder if indexed.startswith(url.folder) else indexed
+    return indexed == (asked if asked.startswith(covered) else covered)
+
+
 def _loader_states(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    if isinstance(value, Mapping) and value.keys() >= {"epoch", "position", "dataset", "order"}:
+    if is_state(value):
         yield path, value
     elif isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -57,6 +64,7 @@ def saved_loader(store: Store, run: Url, name: str | None) -> Loader:
     if name not in states and (name or len(states) > 1):
         raise InvalidInput(f"the checkpoints of {run} hold the loaders {', '.join(states)}; pick one with --loader")
     state = parse_state(saved := states[name or next(iter(states))])
-    loader = Loader(reopen(state), state.global_batch_size or 1, None, state.seed, state.shuffle, state.drop_last)
+    data, era = reopen(state), state.eras[-1]
+    loader = Loader(data, era.size, None, state.seed, state.shuffle, era.drop_last)
     loader.load_state_dict(saved)
     return loader

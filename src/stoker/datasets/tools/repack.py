@@ -16,7 +16,8 @@ from stoker.datasets.storage.base import Storage
 from stoker.datasets.tools.destination import Destination
 from stoker.errors import InvalidInput
 
-_PACKED = re.compile(rf"(.*)(\.tar|\.tgz|\.jsonl|\.ndjson)({'|'.join(map(re.escape, COMPRESSED))})?", re.I | re.S)
+_PACKED = re.compile(rf"(.*)(\.tar|\.tgz|\.jsonl?|\.ndjson)({'|'.join(map(re.escape, COMPRESSED))})?", re.I | re.S)
+_RENAMED = {".tgz": ".tar", ".json": ".jsonl"}
 _OUTPUT_BYTES = 4 * 2**20
 _ZSTD_INPUT_BYTES = 4096  # which gives at most 128 MiB
 
@@ -54,7 +55,7 @@ def repack(source: Storage, to: str) -> str:
     for number in range(len(objects)):
         match = _PACKED.fullmatch(objects.name(number))
         if match and (compression := compression_of(source.read_range(number, 0, 16))):
-            packed[number] = match[1] + (".tar" if match[2].lower() == ".tgz" else match[2]), compression
+            packed[number] = match[1] + _RENAMED.get(match[2].lower(), match[2]), compression
     if not packed:
         raise InvalidInput(f"no tar or JSON Lines file in {source.url} is compressed; leave out --repack")
     makers = {name: number for number, (name, _) in packed.items()}
