@@ -55,15 +55,18 @@ def _running(command: list[str], folder: Path, **environment: str) -> Iterator[p
             process.kill()
 
 
+def boto3_options(endpoint: str) -> dict[str, str]:
+    return {
+        "endpoint_url": endpoint,
+        "aws_access_key_id": ACCESS_KEY,
+        "aws_secret_access_key": SECRET_KEY,
+        "region_name": "us-east-1",
+    }
+
+
 def _create_s3_bucket(endpoint: str) -> None:
-    client = boto3.client(
-        "s3",
-        endpoint_url=endpoint,
-        aws_access_key_id=ACCESS_KEY,
-        aws_secret_access_key=SECRET_KEY,
-        region_name="us-east-1",
-        config=botocore.config.Config(retries={"total_max_attempts": 1}),
-    )
+    config = botocore.config.Config(retries={"total_max_attempts": 1})
+    client = boto3.client("s3", config=config, **boto3_options(endpoint))
     for _ in range(240):
         with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             client.create_bucket(Bucket=BUCKET)
