@@ -11,6 +11,7 @@ from benchmarks.feeds import CONTEXT, Feed, Job, trainers
 from benchmarks.samples import Batch
 
 AHEAD_BYTES = 128 * 2**20  # the most that Stoker's loader reads ahead
+WARM_UP_SECONDS = 1.0  # a step, in which either side's processes finish starting
 AHEAD_PER_WORKER = 2  # batches, in a DataLoader
 
 
@@ -57,7 +58,7 @@ def _accelerator(feed: Feed, job: Job, step_seconds: float, barrier: Barrier) ->
     try:
         with feed(job) as epoch:
             batches = epoch()
-            compute(batches, steps.warm_up, step_seconds)
+            compute(batches, steps.warm_up, WARM_UP_SECONDS)
             barrier.wait()
             compute(batches, steps.drained - 1, 0)
             compute(batches, 1, step_seconds)  # the first timed batch, like the others, has a step to arrive in

@@ -6,13 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.datasets.blend import Blend, shares_of
-from stoker.datasets.order import _BlockOrder, shuffled
+from stoker.datasets.order import _BlockOrder, _in_runs, shuffled
 from stoker.datasets.schedule import Era, Schedule, resumed
 
 
 @given(st.integers(1, 3000), st.integers(), st.integers(0, 5))
 def test_a_shuffle_is_a_permutation(count, seed, epoch):
     assert sorted(shuffled(range(count), count, seed, epoch)) == list(range(count))
+
+
+@given(st.integers(0, 5000), st.integers(0, 5000))
+def test_runs_give_what_was_asked_for(start, stop):
+    assert _in_runs(lambda epoch, positions: list(positions), 5000)(0, range(start, stop)) == list(range(start, stop))
 
 
 def test_the_order_never_changes_because_saved_runs_depend_on_it():

@@ -4,6 +4,7 @@ Saved runs depend on every constant here, so a change needs a new ORDER_VERSION 
 """
 
 import bisect
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -20,6 +21,7 @@ Order = Callable[[int, range], list[int]]  # the samples at an epoch's positions
 Pick = tuple[int, int]  # a dataset's place in a mixture, and a sample's number in it
 
 _ROUNDS = 8
+_RUN_POSITIONS = 2048
 
 
 def derive_seed(*parts: object) -> int:
@@ -79,11 +81,26 @@ class _BlockOrder:
         return samples
 
 
+def _in_runs(order: Order, count: int) -> Order:
+    """The same order, for less: a few positions cost nearly as much to work out as thousands."""
+
+    @functools.lru_cache(1)
+    def run(epoch: int, start: int) -> list[int]:
+        return order(epoch, range(start, min(start + _RUN_POSITIONS, count)))
+
+    def from_runs(epoch: int, positions: range) -> list[int]:
+        start, stop = positions.start, positions.stop
+        firsts = range(start - start % _RUN_POSITIONS, stop, _RUN_POSITIONS)
+        return [sample for first in firsts for sample in run(epoch, first)[max(start - first, 0) : stop - first]]
+
+    return from_runs
+
+
 def order_of(format: Format, shuffle: Shuffle, seed: int, part: int | None = None) -> Order:
     """`part` is the dataset's place in a mixture, where each has an order of its own."""
     count, seed = format.summary.samples, seed if part is None else derive_seed("part", seed, part)
     if not shuffle:
         return lambda epoch, positions: list(positions)
     if shuffle == "block" or (shuffle is True and not format.random_access):
-        return _BlockOrder(*format.blocks(), count, seed)
-    return lambda epoch, positions: shuffled(positions, count, seed, epoch)
+        return _in_runs(_BlockOrder(*format.blocks(), count, seed), count)
+    return _in_runs(lambda epoch, positions: shuffled(positions, count, seed, epoch), count)

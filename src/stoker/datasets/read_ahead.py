@@ -4,11 +4,14 @@ Only time depends on it: whatever the reading process has not delivered is read 
 batches come while it starts, and how an error is raised by the batch that it belongs to.
 """
 
+import os
+import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -17,6 +20,9 @@ from stoker.datasets.batches import Pending
 from stoker.datasets.reader_process import ReaderProcess, Request
 from stoker.datasets.storage.base import Piece, Storage
 
+_Read = tuple[Pending, list[list[bytes]]]
+
+_THREAD = "stoker-read-ahead"
 _WORTH_SECONDS = 0.02  # of reading here, before a process is worth starting
 _SILENT_SECONDS = 60
 _JOB_BYTES, _JOB_PIECES = 8 * 2**20, 4096
@@ -44,7 +50,29 @@ class ReadAhead:
         self._ready = False
         self._read_seconds = 0.0
 
-    def batches(self) -> Generator[tuple[Pending, list[list[bytes]]]]:
+    def batches(self) -> Generator[_Read]:
+        """While the process delivers, a thread takes the next batch out of the shared memory during the step.
+
+        That makes few system calls, so a busy loop cannot starve it as it would a thread that reads.
+        """
+        batches, pid = self._batches_in_turn(), os.getpid()
+        thread, coming = ThreadPoolExecutor(1, _THREAD), None
+        try:
+            while batch := coming.result() if coming else next(batches, None):
+                coming = None
+                if self._ready:
+                    with suppress(RuntimeError):  # the interpreter is exiting
+                        coming = thread.submit(next, batches, None)
+                yield batch
+        finally:
+            if not coming:
+                batches.close()
+            elif os.getpid() == pid:
+                coming.add_done_callback(lambda _: batches.close())
+                # The garbage collector may end this generator in any thread, that one included.
+                thread.shutdown(wait=not threading.current_thread().name.startswith(_THREAD))
+
+    def _batches_in_turn(self) -> Generator[_Read]:
         try:
             while self._batches or self._plan():
                 pending, parts = self._batches.popleft()

@@ -17,6 +17,7 @@ from stoker.format.tokens import Claims, Right, Verifier, digest_of
 from stoker.node.chunks import ChunkFiles
 from stoker.node.disk import Disk
 from stoker.node.messages import DeleteChunks, ListChunks, ReadChunks, ReadHeaders, WriteChunk
+from stoker.node.prefetch import prefetch
 from stoker.transport.service import FileRange, OpenFile
 
 FORMAT = 1
@@ -137,6 +138,8 @@ class Node:
             if bucket != claims.bucket:
                 raise AccessDenied("the chunk belongs to another bucket than the token")
             ranges.append((file, offset, length))
+        if len(ranges) > 2 and not request.fresh:  # more than one range and its chunk's header
+            prefetch(ranges)
         return problems, ranges
 
     def _open_fresh(self, chunk: bytes) -> tuple[OpenFile, bytes]:
