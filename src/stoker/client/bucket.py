@@ -200,6 +200,12 @@ class Bucket(View):
         self._access().call(request)
         return self.upload(request.id.hex())
 
+    def _leased_upload(self) -> Upload:
+        """One that is unlisted, and ends by itself an hour after its handle has gone."""
+        lease = self._channel.lease()
+        self._access().call(request := messages.CreateUpload(new_id(), "", lease.id))
+        return Upload(self._channel, request.id.hex(), lease)
+
     def upload(self, id: str) -> Upload:
         return Upload(self._channel, id)
 

@@ -4,7 +4,7 @@ from stoker.client.access import Access
 from stoker.client.draft import Draft
 from stoker.client.endpoint import Config
 from stoker.client.group import GroupCommitter
-from stoker.client.lease import Leases
+from stoker.client.lease import Lease, Leases
 from stoker.client.nodes import Nodes
 from stoker.client.packer import Packer
 from stoker.client.process import ProcessLocal
@@ -54,6 +54,9 @@ class Channel:
 
     def access(self) -> Access:
         return self._connection.bucket(self.name)[0].access
+
+    def lease(self) -> Lease:
+        return self._connection.bucket(self.name)[0].current()
 
     def group(self) -> GroupCommitter:
         return self._connection.bucket(self.name)[1]

@@ -7,6 +7,7 @@ from stoker.catalog.messages import MAX_BATCH_KEYS, ListObjects
 from stoker.client.arguments import Buffer, attributes_of, parse_id, readable
 from stoker.client.connection import Channel
 from stoker.client.files import ObjectWriter
+from stoker.client.lease import Lease
 from stoker.client.view import list_pages
 from stoker.errors import NotFound
 from stoker.format.checksum import combine
@@ -20,7 +21,8 @@ class Upload:
     Exactly one `publish`, `publish_as` or `abort` succeeds; after it every call raises NotFound.
     """
 
-    def __init__(self, channel: Channel, id: str) -> None:
+    def __init__(self, channel: Channel, id: str, lease: Lease | None = None) -> None:
+        self._lease = lease  # which is renewed for as long as something refers to it
         self._channel = channel
         self._id = parse_id(id, "an upload's id")
         self.id = id
@@ -46,7 +48,12 @@ class Upload:
 
     def publish(self) -> None:
         """Make each part an object, with its name as the key."""
-        self._channel.draft(ends=self._id, publishes=True).commit()
+        self._publish_if({})
+
+    def _publish_if(self, conditions: Mapping[str, bytes | None]) -> None:
+        draft = self._channel.draft(ends=self._id, publishes=True)
+        draft.require(conditions)
+        draft.commit()
 
     def publish_as(
         self, key: str, names: Iterable[str] | None = None, *, metadata: Mapping[str, str] | None = None
