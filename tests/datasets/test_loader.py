@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import signal
 import subprocess
 import sys
+import threading
 from collections import Counter
 
 import numpy as np
@@ -145,10 +147,25 @@ def test_set_epoch_starts_over_except_just_after_a_restore(rows):
     expected = steps(Loader(rows(6), 2), 9)
     steps(loader := Loader(rows(6), 2), 4)
     (resumed := Loader(rows(6), 2)).load_state_dict(loader.state_dict())
-    for own, epochs in ((loader, [expected[:3], expected[3:6]]), (resumed, [[], expected[4:6], expected[6:]])):
-        for epoch, batches in enumerate(epochs):
+    for own, first in ((loader, expected[3:6]), (resumed, expected[4:6])):
+        for epoch, batches in ((1, first), (2, expected[6:]), (0, expected[:3]), (0, expected[:3])):
             own.set_epoch(epoch)
             assert [batch["n"].tolist() for batch in own] == batches
+
+
+def test_a_restored_evaluation_is_whole_and_has_todays_batch_size(rows):
+    list(before := Loader(rows(12), 3, shuffle=False))
+    (loader := Loader(rows(12), 4, shuffle=False)).load_state_dict(before.state_dict())
+    loader.set_epoch(0)
+    assert [batch["n"].tolist() for batch in loader] == np.arange(12).reshape(3, 4).tolist()
+
+
+@pytest.mark.parametrize(("size", "left"), [(2, [4, 5, 6, 7, *range(16, 24)]), (5, [19, 20, 21, 22, 23])])
+def test_a_skip_covers_its_samples_under_another_batch_size(rows, size, left):
+    (before := Loader(rows(24), 4, shuffle=False)).skip(2, 4)
+    steps(before, 1)
+    (loader := Loader(rows(24), size, shuffle=False)).load_state_dict(before.state_dict())
+    assert flat(batch["n"].tolist() for batch in loader) == left
 
 
 def test_a_skip_to_the_end_of_an_epoch_ends_it(rows):
@@ -236,6 +253,37 @@ def test_an_epoch_outlives_the_reading_process(tmp_path, ahead, fault, monkeypat
             if len(seen) == 20:
                 os.kill(ahead.pid, fault)
     assert seen == list(FILES.values()) and ahead.delivered and not is_running(ahead.pid)
+
+
+def test_a_forked_child_cannot_take_its_parents_batches(tmp_path, ahead):
+    def go_on():
+        with pytest.raises(InvalidInput, match="forked child"):
+            next(batches)
+
+    batches = iter(Loader(Dataset(write_files(tmp_path, FILES) / "d"), 2, shuffle=False))
+    seen = next(batches)["data"]
+    (child := multiprocessing.get_context("fork").Process(target=go_on)).start()
+    child.join()
+    assert child.exitcode == 0 and seen + flat(batch["data"] for batch in batches) == list(FILES.values())
+
+
+def test_leaving_the_loop_does_not_wait_for_a_stalled_process(tmp_path, ahead, monkeypatch):
+    receive, waiting = read_ahead.ReaderProcess.receive, threading.Event()
+
+    def never(process, seconds):
+        waiting.set()
+        while receive(process, 10_000):
+            pass
+
+    def stalls_in_the_thread(process, seconds):
+        return (receive if threading.current_thread() is threading.main_thread() else never)(process, seconds)
+
+    monkeypatch.setattr(read_ahead.ReaderProcess, "receive", stalls_in_the_thread)
+    batches = iter(Loader(Dataset(write_files(tmp_path, FILES) / "d"), 2))
+    list(itertools.islice(batches, 2))
+    assert waiting.wait(60)
+    batches.close()
+    assert not is_running(ahead.pid)
 
 
 def test_row_groups_are_read_ahead(tmp_path, ahead, monkeypatch):

@@ -3,6 +3,7 @@ import gzip
 import pickle
 
 import fsspec
+import pyarrow.parquet
 import pytest
 
 import stoker
@@ -32,9 +33,10 @@ def test_a_write_that_raises_or_is_dropped_leaves_the_old_object(fs, kind):
         file.write(data)
         raise KeyError
     opened, data = OPENERS[kind](fs)
-    opened.__enter__().write(data)
-    del opened, file
-    gc.collect()
+    with pytest.warns(match="'k' was dropped"):
+        opened.__enter__().write(data)
+        del opened, file
+        gc.collect()
     assert fs.cat("b/k") == b"old"
 
     opened, data = OPENERS[kind](fs)
@@ -42,6 +44,14 @@ def test_a_write_that_raises_or_is_dropped_leaves_the_old_object(fs, kind):
         file.write(data)
     with fs.open("b/k", compression=kind.split()[0] if kind[:4] in ("gzip", "zstd") else None) as file:
         assert file.read() == (b"oldhalf" if kind == "append" else b"half")
+
+
+def test_a_wrappers_finalizer_does_not_commit(fs):
+    table = pyarrow.table({"n": [1]})
+    with pytest.warns(match="'k' was dropped"):
+        pyarrow.parquet.ParquetWriter("b/k", table.schema, filesystem=fs).write_table(table)
+        gc.collect()
+    assert not fs.exists("b/k")
 
 
 def test_compression_by_name(fs):
@@ -81,6 +91,35 @@ def test_a_transaction_is_whole_or_absent(fs, local):
         assert fs.cat("b/a") == b"old" and not fs.exists("b/large") and not local.bucket("b").uploads()
         before = sequence(local)
     assert sequence(local) == before + 1 and fs.cat(["b/a", "b/large"]) == {"b/a": b"new", "b/large": noise(17 * MiB)}
+
+
+def test_what_a_transaction_cannot_do_is_refused(fs):
+    with pytest.raises(KeyError), fs.transaction:
+        with fs.transaction:
+            fs.pipe("b/inner", b"")
+        raise KeyError
+    with pytest.raises(InvalidInput, match="inside this one failed"), fs.transaction:
+        fs.pipe("b/outer", b"")
+        with pytest.raises(InvalidInput, match="opened in this transaction"), fs.transaction:
+            fs.open("b/outer", "ab")
+    with pytest.raises(InvalidInput, match="needs a transaction"):
+        fs.open("b/k", "wb", autocommit=False)
+    assert fs.find("b") == []
+
+
+def test_a_move_loses_nothing(fs, local):
+    keys = ["a", "a/b", "a1", "a[1]", "x//", "x/a", "y/a"]
+    local.bucket("b").put_many({key: key.encode() for key in keys})
+    for sources, targets in [(["b/x/a", "b/y/a"], "b/o/"), (["b/a", "b/a1"], ["b/c"])]:
+        with pytest.raises(InvalidInput):
+            fs.mv(sources, targets)
+    fs.mv(["b/x", "b/a"], ["b/z", "b/file"])
+    fs.mv("b/a[1]", "b/z")
+    fs.mv("b/y/", "b")
+    found = {info.key: local.bucket("b").get(info.key).decode() for info in local.bucket("b").list()}
+    assert found == {"a": "y/a", "a/b": "a/b", "a1": "a1", "file": "a", "z//": "x//", "z/a": "x/a", "z/a[1]": "a[1]"}
+    fs.rm(["b/z", "b/a/"], recursive=True)
+    assert fs.find("b") == ["b/a", "b/a1", "b/file"]
 
 
 def test_a_folder_is_renamed_in_one_commit_and_no_bytes_move(fs, local):

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import multiprocessing
 import pickle
 import random
 from contextlib import nullcontext
@@ -210,6 +211,7 @@ def test_batches_are_on_the_device_and_the_one_ahead_does_not_count(bucket, devi
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     batches, positions = loader(shuffle=False, device=device, collate_fn=nested, num_workers=workers), []
+    children = set(multiprocessing.active_children())
     with pytest.raises(KeyError, match="nine"):
         for batch in batches:
             tensor, text = batch.parts[0]["x"], batch.parts[1]
@@ -217,7 +219,7 @@ def test_batches_are_on_the_device_and_the_one_ahead_does_not_count(bucket, devi
             assert (batch.parts[2].data.device.type, batch.parts[2].batch_sizes.device.type) == (device, "cpu")
             assert tensor.is_meta or tensor[0] == 4 * len(positions)
             positions.append(batches.state_dict()["position"])
-    assert positions == [4, 8]
+    assert positions == [4, 8] and not set(multiprocessing.active_children()) - children
 
 
 def _rank(rank, rendezvous, expected):

@@ -5,6 +5,8 @@ import io
 import os
 import sys
 import threading
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -137,6 +139,9 @@ class ObjectWriter(io.BufferedIOBase):
         """
         if self.closed:
             return
+        if any(frame.f_code.co_name == "__del__" for frame, _ in traceback.walk_stack(sys._getframe())):
+            self._discard()  # a wrapper was dropped, and is tidying up
+            return
         if (error := sys.exception()) and error is not self._handling:
             self.abort()
             error.add_note(f"{self.name!r} was not written. To keep a file in spite of an exception, call commit().")
@@ -171,11 +176,18 @@ class ObjectWriter(io.BufferedIOBase):
             self.commit()
 
     def __del__(self) -> None:
-        self._drop()  # a finalizer must not call the catalog, so what was written goes with its lease
+        self._discard()
 
     def _dealloc_warn(self, wrapper: object) -> None:
         # The io module calls this when a TextIOWrapper around us is dropped, just before that closes us.
+        self._discard()
+
+    def _discard(self) -> None:
+        """A finalizer must not call the catalog, so what was written goes with its lease."""
+        unfinished = self._draft is not None and self._pid == os.getpid()
         self._drop()
+        if unfinished:
+            warnings.warn(f"{self.name!r} was dropped without being closed, so it was not written", stacklevel=1)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise InvalidInput(

@@ -103,9 +103,15 @@ class Loader:
                 self._looping = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `for` that epoch, from its start; or, just after a restore, what is left of it."""
-        start = self._schedule().step_from(epoch := whole_number(epoch, "epoch", 0), 0)
-        self._move_to(max(start, self._next_step) if self._restored else start)
+        """Make the next `for` that epoch, from its start; but just after a restore into it, what is left of it."""
+        epoch, restored_in = whole_number(epoch, "epoch", 0), self._next_place().epoch
+        # With skips, a framework that counts batches may take an epoch for unfinished when it is over.
+        if self._restored and (epoch == restored_in or (self._skips and epoch < restored_in)):
+            self._move_to(self._next_step)
+        else:
+            self._eras, step = resumed(len(self.dataset), self._eras, epoch, 0, self._batching)
+            self._move_to(step)
+            self._restored = False
         self._wanted_epoch = epoch
 
     def skip(self, start: int, stop: int) -> None:
@@ -147,7 +153,8 @@ class Loader:
             raise self._misfit(saved, f"dataset {saved.dataset:.200}", f"dataset {self.dataset._identity:.200}", cause)
         earlier = saved.eras or (self._batching,)
         self._eras, step = resumed(len(self.dataset), earlier, saved.epoch, saved.position, self._batching)
-        self._add_skips(saved.skips)
+        before, now = (Schedule(len(self.dataset), eras) for eras in (earlier, self._eras))
+        self._add_skips([now.covering(before, *skip) for skip in saved.skips])
         self._move_to(step)
         self.step, self._restored = None, True
 

@@ -19,6 +19,7 @@ import msgspec
 from stoker.datasets.batches import Pending
 from stoker.datasets.reader_process import ReaderProcess, Request
 from stoker.datasets.storage.base import Piece, Storage
+from stoker.errors import InvalidInput
 
 _Read = tuple[Pending, list[list[bytes]]]
 
@@ -47,7 +48,7 @@ class ReadAhead:
         self._sent: deque[_Job] = deque()  # they fill the memory as a ring, up to `_end`
         self._end = 0
         self._process: ReaderProcess | None = None
-        self._ready = False
+        self._ready = self._closing = False
         self._read_seconds = 0.0
 
     def batches(self) -> Generator[_Read]:
@@ -64,10 +65,15 @@ class ReadAhead:
                     with suppress(RuntimeError):  # the interpreter is exiting
                         coming = thread.submit(next, batches, None)
                 yield batch
+                if os.getpid() != pid:
+                    raise InvalidInput("a loop over a loader cannot go on in a forked child; start another there")
         finally:
             if not coming:
                 batches.close()
             elif os.getpid() == pid:
+                self._closing = True
+                if process := self._process:
+                    process.hang_up()  # or the thread might wait for it
                 coming.add_done_callback(lambda _: batches.close())
                 # The garbage collector may end this generator in any thread, that one included.
                 thread.shutdown(wait=not threading.current_thread().name.startswith(_THREAD))
@@ -108,6 +114,8 @@ class ReadAhead:
         contents = None
         with self._or_give_up():
             contents = self._collect(job)
+        if self._closing:
+            return []
         self._get_ahead()
         if contents is None:
             started = time.perf_counter()
@@ -178,4 +186,5 @@ class ReadAhead:
             if self._process:
                 self._process.close()
             self._process, self._ready, self._budget_bytes = None, False, 0
-            warnings.warn(f"the process that reads ahead has failed ({error}); the loop goes on without", stacklevel=1)
+            if not self._closing:
+                warnings.warn(f"the process that reads ahead has failed ({error}); going on without", stacklevel=1)

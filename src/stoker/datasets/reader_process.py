@@ -70,6 +70,11 @@ class ReaderProcess:
             raise ConnectionError("it has ended")
         return msgspec.msgpack.decode(message, type=Reply)
 
+    def hang_up(self) -> None:
+        """From any thread: have `receive` fail at once."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         self._socket.close()
         if os.getpid() == self._parent:

@@ -90,6 +90,14 @@ class Schedule:
             steps, (epoch, position), key=lambda step: ((at := self.place(step)).epoch, at.positions.start)
         )
 
+    def covering(self, before: "Schedule", start: int, stop: int) -> tuple[int, int]:
+        """The steps that have the samples which these had under another batch size."""
+        if self.eras == before.eras or stop <= max(start, self.eras[-1].step):
+            return start, stop
+        first, last = before.place(start), before.place(stop - 1)
+        start = self.step_from(first.epoch, first.positions.start + 1) - 1
+        return start, self.step_from(last.epoch, last.positions.stop)
+
     def unskipped(self, step: int) -> int:
         for start, stop in self.skips:
             if start <= step < stop:

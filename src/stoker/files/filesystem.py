@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -14,26 +14,22 @@ from typing import Any
 
 import fsspec
 from fsspec.callbacks import DEFAULT_CALLBACK
+from fsspec.utils import stringify_path
 
 from stoker.client.bucket import Bucket
 from stoker.client.files import ObjectWriter
-from stoker.client.history import COMMIT_OBJECTS
 from stoker.client.stamped import first_keys
 from stoker.client.store import Store, connect
 from stoker.client.urls import SCHEME, Url
 from stoker.client.view import Prefix, View
 from stoker.errors import Conflict, InvalidInput, NotFound
+from stoker.files.bulk import COPY_BYTES, delete, os_error, read_ranges, transfer
 from stoker.files.writing import Compressed, Transaction
 from stoker.format.plan import ObjectInfo
 
 Info = dict[str, Any]
 
-_COPY_BYTES = 16 * 2**20
 _SETTINGS = ("STOKER_STORE", "STOKER_ACCESS_KEY", "STOKER_SECRET_KEY")
-
-
-def _error(number: int, path: str) -> OSError:
-    return OSError(number, os.strerror(number), SCHEME + path)
 
 
 def _folder(name: str) -> Info:
@@ -54,7 +50,7 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     protocol = "stoker"
     transaction_type = Transaction
-    blocksize = _COPY_BYTES
+    blocksize = COPY_BYTES
 
     def __init__(
         self,
@@ -112,7 +108,7 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 return _file(path.partition("/")[0], found)
             if first_keys(view, url.folder, 1) or not url.key:
                 return _folder(path)
-        raise _error(errno.ENOENT, path)
+        raise os_error(errno.ENOENT, path)
 
     def exists(self, path: str, **options: Any) -> bool:
         return self._type(path) is not None
@@ -130,7 +126,7 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def modified(self, path: str) -> datetime:
         if (info := self.info(path))["type"] != "file":
-            raise _error(errno.EISDIR, info["name"])
+            raise os_error(errno.EISDIR, info["name"])
         return datetime.fromtimestamp(info["mtime"], UTC)
 
     def _entries(self, path: str, delimiter: str) -> Iterator[ObjectInfo | Prefix]:
@@ -181,18 +177,18 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self, paths: list[str], starts: Any, ends: Any, max_gap: int | None = None, on_error: str = "return", **_: Any
     ) -> list[Any]:
         """With one call to the catalog and one to each node, for each bucket."""
-        starts, ends = (value if isinstance(value, Sequence) else [value] * len(paths) for value in (starts, ends))
+        starts, ends = (value if isinstance(value, Sized) else [value] * len(paths) for value in (starts, ends))
         if not len(paths) == len(starts) == len(ends):
             raise ValueError("paths, starts and ends must be as long as each other")
-        results: list[Any] = [_error(errno.ENOENT, self._strip_protocol(path)) for path in paths]
+        results: list[Any] = [os_error(errno.ENOENT, self._strip_protocol(path)) for path in paths]
         for root, keys in self._by_bucket(paths).items():
             with suppress(FileNotFoundError):
                 wanted = {at: (key, starts[at] or 0, ends[at]) for at, key in keys if key}
-                for at, data in _read_ranges(self._view(root), wanted):
+                for at, data in read_ranges(self._view(root), wanted):
                     results[at] = data
-        for result in results if on_error == "raise" else ():
+        for path, result in zip(paths, results, strict=True) if on_error == "raise" else ():
             if isinstance(result, OSError):
-                raise result
+                raise os_error(errno.EISDIR, self._strip_protocol(path)) if self.isdir(path) else result
         return results
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any) -> Any:
@@ -231,24 +227,26 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if mode not in ("rb", "wb", "xb", "ab"):
             raise InvalidInput(f"cannot open with mode {mode!r}, since objects are written whole; use r, w, x or a")
         if not (url := self._url(path)).key:
-            raise _error(errno.EISDIR, path)
+            raise os_error(errno.EISDIR, path)
         if mode == "rb":
             try:
                 return self._view(url).open(url.key)
             except NotFound:
-                raise _error(errno.EISDIR if self.isdir(path) else errno.ENOENT, path) from None
+                raise os_error(errno.EISDIR if self.isdir(path) else errno.ENOENT, path) from None
         bucket = self._bucket(url)
         before = None if mode == "wb" else next(bucket._look_up([url.key]))
         if before and mode == "xb":
-            raise _error(errno.EEXIST, path)
+            raise os_error(errno.EEXIST, path)
         absent, version = mode != "wb" and not before, before.version if before else None
-        if autocommit:
+        if not (autocommit or self._intrans):
+            raise InvalidInput("autocommit=False needs a transaction; write inside `with fs.transaction:`")
+        if autocommit or self.transaction.pid != os.getpid():  # a child can never commit its parent's
             file = bucket.open(url.key, "wb", if_absent=absent, if_version=version)
         else:
             file = self.transaction.open(bucket, url.key, absent, version)
         if before:
             with bucket.open(url.key) as old:  # if this is a later version, the commit fails
-                shutil.copyfileobj(old, file, _COPY_BYTES)
+                shutil.copyfileobj(old, file, COPY_BYTES)
         return file
 
     # Changing
@@ -260,7 +258,7 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         except Conflict as error:
             if mode != "create":
                 raise
-            raise _error(errno.EEXIST, self._strip_protocol(path)) from error
+            raise os_error(errno.EEXIST, self._strip_protocol(path)) from error
 
     def pipe(self, path: Any, value: bytes | None = None, **options: Any) -> None:
         if self._intrans or options or not isinstance(path, dict):
@@ -278,19 +276,19 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return
         with open(lpath, "rb") as source, self.open(rpath, "xb" if mode == "create" else "wb") as file:
             callback.set_size(os.fstat(source.fileno()).st_size)
-            while data := source.read(_COPY_BYTES):
+            while data := source.read(COPY_BYTES):
                 callback.relative_update(file.write(data))
 
     def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
         if not (create_parents or self.isdir(self._parent(path))):
-            raise _error(errno.ENOENT, self._parent(path))
+            raise os_error(errno.ENOENT, self._parent(path))
         self.makedirs(path)
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         """A folder is an empty object whose key ends in a slash. A missing bucket is made too."""
         if kind := self._type(path):
             if kind == "file" or not exist_ok:
-                raise _error(errno.EEXIST, self._strip_protocol(path))
+                raise os_error(errno.EEXIST, self._strip_protocol(path))
             return
         self._live()[0].create_bucket((url := self._url(path)).bucket, exist_ok=True)
         if url.key:
@@ -298,33 +296,55 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def rmdir(self, path: str) -> None:
         if not self.isdir(path):
-            raise _error(errno.ENOTDIR if self.exists(path) else errno.ENOENT, self._strip_protocol(path))
+            raise os_error(errno.ENOTDIR if self.exists(path) else errno.ENOENT, self._strip_protocol(path))
         bucket = self._bucket(url := self._url(path))
         if set(first_keys(bucket, url.folder, 2)) - {url.folder}:
-            raise _error(errno.ENOTEMPTY, self._strip_protocol(path))
+            raise os_error(errno.ENOTEMPTY, self._strip_protocol(path))
         bucket.delete(url.folder) if url.key else self._live()[0].delete_bucket(url.bucket)
 
     def rm_file(self, path: str) -> None:
         if not self.isfile(path):
-            raise _error(errno.EISDIR if self.exists(path) else errno.ENOENT, self._strip_protocol(path))
+            raise os_error(errno.EISDIR if self.exists(path) else errno.ENOENT, self._strip_protocol(path))
         self._bucket(url := self._url(path)).delete(url.key)
+
+    def _named(self, paths: Any, maxdepth: int | None = None) -> list[str]:
+        """For calls that destroy: a name that exists is itself, even if it could be a pattern."""
+        named: list[str] = []
+        for path in map(stringify_path, paths if isinstance(paths, list | tuple | set) else [paths]):
+            literal = not fsspec.core.has_magic(path) or self.exists(path)
+            if not (found := [path] if literal else self.glob(path, maxdepth=maxdepth)):
+                raise os_error(errno.ENOENT, self._strip_protocol(path))
+            named += found
+        return named
+
+    def _keys_of(self, path: str, *, recursive: bool) -> Iterator[str]:
+        """A file's key, or else all under a folder, however odd. A trailing slash means only the folder."""
+        view, found = self._view(url := self._url(path)), False
+        if url.key and not path.endswith("/") and view.exists(url.key):
+            yield url.key
+            return
+        for info in view.list(url.folder):
+            if not recursive:
+                raise os_error(errno.EISDIR, self._strip_protocol(path))
+            found = True
+            yield info.key
+        if url.key and not found:
+            raise os_error(errno.ENOENT, self._strip_protocol(path))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         """A bucket is emptied, and left for `rmdir`."""
-        paths = self.expand_path(path, recursive=recursive, maxdepth=maxdepth)
-        for root, keys in self._by_bucket(filter(None, paths)).items():
-            bucket, wanted = self._bucket(root), [key for _, key in keys if key]
-            doomed = bucket._existing(wanted + [f"{key}/" for key in wanted if recursive])
-            for key in set(wanted) - doomed if not recursive else ():
-                self.rm_file(str(root.with_key(key)))  # which says why not
-            for batch in _batches(sorted(doomed)):
-                with bucket.transaction() as transaction:
-                    for key in batch:
-                        transaction.delete(key)
+        doomed = defaultdict(set)
+        for one in self._named(path, maxdepth):
+            url = self._url(one)
+            for key in self._keys_of(one, recursive=recursive):
+                if maxdepth is None or key.removeprefix(url.folder).count("/") < maxdepth or key == url.key:
+                    doomed[url.with_key("")].add(key)
+        for root, keys in doomed.items():
+            delete(self._bucket(root), keys)
 
     def cp_file(self, path1: str, path2: str, pairs: list[tuple[str, str]] | None = None, **options: Any) -> None:
         """With `pairs`, it only notes what is to be copied."""
-        pairs.append((path1, path2)) if pairs is not None else self._transfer([(path1, path2)], moving=False)
+        pairs.append((path1, path2)) if pairs is not None else self.copy([path1], [path2])
 
     def copy(
         self,
@@ -337,61 +357,44 @@ class StokerFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     ) -> None:
         pairs: list[tuple[str, str]] = []
         super().copy(path1, path2, recursive, maxdepth, pairs=pairs)
-        self._transfer(pairs, moving=False, strict=on_error == "raise" or not (on_error or recursive))
+        urls = [(self._url(source), self._url(target)) for source, target in pairs]
+        if not recursive and on_error != "ignore":
+            transfer(self._view, self._bucket, urls, moving=False, strict=True)
+        else:  # some are folders, which are copied if they have markers
+            markers = [(s.with_key(s.folder), t.with_key(t.folder)) for s, t in urls]
+            transfer(
+                self._view,
+                self._bucket,
+                [(s, t) for s, t in urls + markers if s.key and t.key],
+                moving=False,
+                strict=False,
+            )
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
-        """A folder moves whole even without `recursive`, as it does on a disk."""
-        if path1 != path2:
-            pairs: list[tuple[str, str]] = []
-            whole = isinstance(path1, str) and not fsspec.core.has_magic(path1)
-            super().copy(path1, path2, recursive or whole, maxdepth, pairs=pairs)
-            self._transfer(pairs, moving=True)
-
-    def _transfer(self, pairs: list[tuple[str, str]], *, moving: bool, strict: bool = True) -> None:
-        """Within a bucket no bytes move, and each batch is one commit."""
-        routes = defaultdict(list)
-        for source, target in (map(self._url, pair) for pair in pairs):
-            routes[source.with_key(""), target.with_key("")].append((source.key, target.key))
-        for (source, target), keys in routes.items():
-            origin, bucket = self._bucket(source) if moving else self._view(source), self._bucket(target)
-            for batch in _batches(keys):
-                found = _objects(origin, batch)
-                for key in {key for key, _ in batch} - {info.key.removesuffix("/") for info, _ in found}:
-                    if strict and not first_keys(origin, source.with_key(key).folder, 1):
-                        raise _error(errno.ENOENT, str(source.with_key(key)).removeprefix(SCHEME))
-                if source.bucket == target.bucket:
-                    with bucket.transaction() as transaction:
-                        for info, key in found:
-                            (transaction.rename if moving else transaction.copy)(info, key)
-                    continue
-                for info, key in found:
-                    with origin.open(info.key) as old, bucket.open(key, "wb", metadata=info.metadata) as new:
-                        shutil.copyfileobj(old, new, _COPY_BYTES)
-                    if moving:
-                        self._bucket(source).delete(info.key, if_version=old.version)
-
-
-def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (items[at : at + COMMIT_OBJECTS] for at in range(0, len(items), COMMIT_OBJECTS))
-
-
-def _objects(view: View, pairs: Sequence[tuple[str, str]]) -> list[tuple[ObjectInfo, str]]:
-    """The objects and folders' markers that exist among the sources, each with the key that it goes to."""
-    named = [(source + end, target + end) for source, target in pairs if source and target for end in ("", "/")]
-    infos = view._look_up([source for source, _ in named])
-    return [(info, target) for info, (_, target) in zip(infos, named, strict=True) if info]
-
-
-def _read_ranges(view: View, wanted: dict[int, tuple[str, int, int | None]]) -> Iterable[tuple[int, bytes]]:
-    """Those of objects that exist. Ranges are slices, so some can be understood only with the object's size."""
-    with suppress(NotFound, InvalidInput):
-        return zip(wanted, view.get_ranges(wanted.values()), strict=True)
-    keys = [key for key, _, _ in wanted.values()]
-    with suppress(NotFound), view.pin(os.path.commonprefix(keys)) as pinned:  # noqa: RUF071 (keys are not paths)
-        ranges = {}
-        for (at, (key, start, stop)), info in zip(wanted.items(), pinned._look_up(keys), strict=True):
-            if info:
-                part = range(info.size)[start:stop]
-                ranges[at] = key, part.start, part.start + len(part)
-        return zip(ranges, pinned.get_ranges(ranges.values()), strict=True)
-    return ()
+        """As on a disk, a folder moves whole; with a trailing slash, what is in it does."""
+        if maxdepth is not None:
+            raise InvalidInput("a folder moves whole; leave maxdepth out, and name what is to move")
+        if isinstance(path2, list):
+            if not (isinstance(path1, list) and len(path1) == len(path2)):
+                raise InvalidInput("a list of targets needs a list of as many sources")
+            moves = list(zip(map(stringify_path, path1), map(self._url, path2), strict=True))
+        else:
+            sources, target = self._named(path1), self._url(path2)
+            into = len(sources) > 1 or stringify_path(path2).endswith("/") or self.isdir(path2)
+            leaves = [source.rpartition("/")[2] if self._url(source) != target else "" for source in sources]
+            moves = [
+                (source, target.with_key(target.folder + leaf) if into and leaf else target)
+                for source, leaf in zip(sources, leaves, strict=True)
+            ]
+        urls = [
+            (url.with_key(key), to if key == url.key else to.with_key(to.folder + key.removeprefix(url.folder)))
+            for source, to in moves
+            for url in [self._url(source)]
+            for key in self._keys_of(source, recursive=True)
+        ]
+        transfer(
+            self._view,
+            self._bucket,
+            [(s, t) for s, t in urls if s != t and (t.key or not s.key.endswith("/"))],
+            moving=True,
+        )

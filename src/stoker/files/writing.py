@@ -1,8 +1,9 @@
 """Files that are open for writing, and fsspec's transactions. Only a clean close, or a clean end, commits."""
 
 import io
+import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import fsspec.transaction
 
@@ -21,20 +22,39 @@ class Transaction(fsspec.transaction.Transaction):  # type: ignore[misc]
         self._bucket = ""
         self._upload: Upload | None = None
         self._conditions: dict[str, bytes | None] = {}
-        self._writers: list[ObjectWriter] = []
+        self._writers: dict[str, ObjectWriter] = {}
+        self._depth = 0  # an inner one is part of the outer
+        self._failed = False
+        self.pid = os.getpid()
+
+    def __enter__(self) -> Self:
+        if not self._depth:
+            self.start()
+        self._depth += 1
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        self._depth -= 1
+        self._failed |= kind is not None
+        if not self._depth and self.pid == os.getpid():
+            self.complete(not self._failed)
+            if self._failed and not kind:
+                raise InvalidInput("a transaction inside this one failed, so nothing was written; run it all again")
 
     def open(self, bucket: Bucket, key: str, if_absent: bool, if_version: str | None) -> ObjectWriter:
         if self._upload is None:
             self._bucket, self._upload = bucket.name, bucket._leased_upload()
         if bucket.name != self._bucket:
             raise InvalidInput(f"a transaction covers one bucket, and this is of {self._bucket!r}; use one for each")
+        if (earlier := self._writers.get(key)) and (if_absent or if_version or not earlier.closed):
+            raise InvalidInput(f"{key!r} has been opened in this transaction already; write all of it through one file")
         self._conditions |= conditions_of(key, if_absent, if_version)
-        self._writers.append(self._upload.open(key))
-        return self._writers[-1]
+        self._writers[key] = writer = self._upload.open(key)
+        return writer
 
     def complete(self, commit: bool = True) -> None:
         upload, self._upload = self._upload, None
-        unfinished = [writer for writer in self._writers if not writer.closed]
+        unfinished = [writer for writer in self._writers.values() if not writer.closed]
         self.files.clear()
         super().complete(commit)
         if upload is None:
@@ -76,6 +96,6 @@ class Compressed(io.BufferedIOBase):
         self.__del__()
 
     def __del__(self) -> None:
-        self._file._drop()
+        self._file._discard()
         with suppress(ValueError, OSError):
             self.close()

@@ -122,7 +122,7 @@ class Loader(datasets.Loader):
         sample_bytes = max(part._samples.summary.bytes // len(part) for part in self.dataset._parts)
         batch_bytes = sample_bytes * (self._micro_batch_size or self._batching.size // self._ranks()[1])
         fitting = self._read_ahead_bytes // max(batch_bytes * self._num_workers, 1)
-        yield from DataLoader(
+        loader = DataLoader(
             batches,
             batch_size=None,
             sampler=slots,
@@ -132,3 +132,8 @@ class Loader(datasets.Loader):
             pin_memory=pins,
             generator=torch.Generator(),  # or starting the workers would draw from the model's
         )
+        made: Any = iter(loader)
+        try:
+            yield from made
+        finally:
+            made._shutdown_workers()  # an exception's traceback would keep them until the next garbage collection
