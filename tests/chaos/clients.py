@@ -5,8 +5,10 @@ import random
 import struct
 import time
 import zlib
+from contextlib import suppress
 
 import stoker
+from tests.support.stores import eventually
 
 BUCKETS = {"plain": None, "compressed": "zstd"}
 WRITERS, SLOTS = 3, 8
@@ -167,8 +169,15 @@ class Victim:
         return None
 
 
+def connected(path):
+    """A first contact gives up after three seconds, and a new victim may start while the catalog is being restarted."""
+    with suppress(stoker.Unavailable):
+        return stoker.connect(path)
+    return None
+
+
 def work(kind, path, number, seed, acknowledged, steps, stopping, results):
-    store = stoker.connect(path)
+    store = eventually(lambda: connected(path), 120)
     client = kind(store, number, random.Random(f"{seed} {number}"), acknowledged)
     pause = random.Random(seed)
     while not stopping.value:
