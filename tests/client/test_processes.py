@@ -91,7 +91,8 @@ atexit.register(bucket.put, "last words", bytes(9 * 2**20))
 file = bucket.open("unfinished", "wb")
 file.write(bytes(5 * 2**20))
 """
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
+    stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr
+    assert b"'unfinished' was dropped" in stderr and b"Traceback" not in stderr
     assert [info.key for info in local.bucket("b").list()] == ["last words"]
 
 

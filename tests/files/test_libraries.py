@@ -13,6 +13,8 @@ def refuse(event, arguments):
     assert event not in ("socket.getaddrinfo", "socket.connect"), arguments
 sys.addaudithook(refuse)
 """
+# On any fsspec file system, Arrow's threads can abort an interpreter that is shutting down (apache/arrow#34314).
+EXIT = "import os; os._exit(0)"
 
 SCRIPTS = {
     "pandas": """
@@ -69,6 +71,6 @@ with fsspec.open("stoker://runs/a/lightning_logs/version_0/metrics.csv", "r") as
 def test_with_no_import_of_ours(fs, local, tmp_path, library):
     offline = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HOME": str(tmp_path / "hub")}
     subprocess.run(
-        [sys.executable, "-c", NO_NETWORK + SCRIPTS[library]], check=True, env=os.environ | offline, cwd=tmp_path
+        [sys.executable, "-c", NO_NETWORK + SCRIPTS[library] + EXIT], check=True, env=os.environ | offline, cwd=tmp_path
     )
     assert local.status().objects >= 2

@@ -3,7 +3,7 @@
 - A version goes only when it is dead, no hold covers it, and its history and grace have passed.
 - A block is condemned only when no extent refers to it and no backup holds it.
 - A lease or pin ends only when it has expired, has been noticed to, and has still not been renewed: a writer
-  that slept through its expiry gets the time between the two to wake up in. A pin also outlasts its owner.
+  that slept through its expiry gets the time between the two to wake up in. A pin with an owner ends only after that.
 """
 
 from contextlib import closing
