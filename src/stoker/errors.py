@@ -1,6 +1,9 @@
 """The one error tree. A message names the cause and, where there is one, the fix."""
 
 import errno
+from typing import Self
+
+import msgspec
 
 
 class StokerError(Exception):
@@ -53,6 +56,21 @@ class MessageTooLarge(InvalidInput):
 
 class MissingExtra(ImportError):
     """An optional dependency is not installed."""
+
+
+class Failure(msgspec.Struct, array_like=True, frozen=True):
+    """An error, as a value that can be sent or stored."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        return cls(type(error).__name__, str(error) if isinstance(error, StokerError) else repr(error))
+
+    def error(self) -> StokerError:
+        kind = globals().get(self.kind)
+        return (kind if isinstance(kind, type) and issubclass(kind, StokerError) else StokerError)(self.message)
 
 
 def missing_extra(error: ImportError, extra: str) -> ImportError:

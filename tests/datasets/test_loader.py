@@ -219,7 +219,7 @@ def ahead(monkeypatch):
             if self._process and not self._ready:
                 self._ready = bool(self._process.receive(120))
             super()._get_ahead()
-            Watched.pid = self._process._process.pid if self._process else Watched.pid
+            Watched.pid = self._process._helper.pid if self._process else Watched.pid
             Watched.held.append(sum(job.size for job in self._sent))
 
         def _collect(self, job):

@@ -15,7 +15,7 @@ from msgspec import inspect, msgpack
 from msgspec.structs import replace
 
 from stoker.catalog.messages import Plans
-from stoker.errors import StokerError
+from stoker.errors import Failure, StokerError
 from stoker.format.checksum import CRC_BYTES, PAGE_BYTES, page_count
 from stoker.format.chunk import ChunkHeader, header_length, is_parity
 from stoker.format.extents import FRAME_BYTES, BlockExtent, Codec, FrameExtent, Seal
@@ -24,7 +24,7 @@ from stoker.format.ids import Id
 from stoker.format.layout import MAX_BLOCK_BYTES, MAX_K, MAX_M, Layout, fitting_k, stride_of
 from stoker.format.tokens import VERSION, Claims
 from stoker.transport.service import reply_decoder
-from stoker.transport.wire import Failure, encode_message
+from stoker.transport.wire import encode_message
 from tests.fuzz.targets import KEY, MAX_SHARDS, REQUESTS, SERVICES, STORE
 from tests.support.stores import noise
 

@@ -16,7 +16,7 @@ from msgspec import msgpack
 from stoker.catalog.messages import GetPlans
 from stoker.catalog.service import Catalog
 from stoker.client.rebuild import Rebuild, split_spans
-from stoker.errors import AccessDenied, Corrupt, InvalidInput, StokerError, Unavailable
+from stoker.errors import AccessDenied, Corrupt, Failure, InvalidInput, StokerError, Unavailable
 from stoker.format import _kernel
 from stoker.format.checksum import CRC_BYTES, crc32c, page_count
 from stoker.format.chunk import HEADER_BYTES, ChunkHeader, header_length
@@ -30,7 +30,7 @@ from stoker.transport import tcp
 from stoker.transport.server import Server
 from stoker.transport.service import UNDECODABLE, Call, reply_decoder
 from stoker.transport.wire import HEADER_BYTES as WIRE_HEADER_BYTES
-from stoker.transport.wire import Failure, decode_header
+from stoker.transport.wire import decode_header
 
 SERVICES = [Catalog, Node]
 REQUESTS = [kind for service in SERVICES for kind in get_args(service.requests.type)]

@@ -65,7 +65,9 @@ def test_a_run_resumes_on_the_same_samples_after_they_were_deleted(kept, tmp_pat
 
 def test_the_data_goes_with_the_last_checkpoint_that_read_it(kept):
     kept.bucket.put_many(ROWS)
-    with Checkpointer("stoker://runs/a", keep_last=2, store=kept.store) as checkpointer:
+    with Checkpointer(
+        "stoker://runs/a", keep_last=2, staging_bytes=0, store=kept.store
+    ) as checkpointer:  # on its clock
         for step in (1, 2):
             checkpointer.save(step, {"loader": (old := loader(kept.store))}).wait()
         state = old.state_dict()

@@ -7,11 +7,12 @@ import msgspec
 import pytest
 
 from stoker import Conflict, InvalidInput, StokerError, Unavailable
+from stoker.errors import Failure
 from stoker.format.tokens import Claims, Right
 from stoker.transport.server import Server
 from stoker.transport.service import Call, Request
 from stoker.transport.tcp import Silent, TcpTransport
-from stoker.transport.wire import HEADER_BYTES, Failure, encode_message, split_address
+from stoker.transport.wire import HEADER_BYTES, encode_message, split_address
 from tests.support.proxy import Proxy, read_message
 from tests.support.stores import noise
 

@@ -18,12 +18,11 @@ from stoker.catalog.plans import plan_range
 from stoker.catalog.schema import LIVE
 from stoker.catalog.stamps import drop_changed
 from stoker.catalog.uploads import end_upload, space_of
-from stoker.errors import Conflict, InvalidInput, NotFound, OutcomeUnknown, StokerError
+from stoker.errors import Conflict, Failure, InvalidInput, NotFound, OutcomeUnknown, StokerError
 from stoker.format import limits
 from stoker.format.extents import BlockExtent, Extent, FrameExtent, cut_extents
 from stoker.format.ids import derive
 from stoker.format.plan import PLAN_PAGE_BYTES, Source
-from stoker.transport.wire import Failure
 
 RECEIPT_SECONDS = 3600
 

@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from stoker.errors import Failure
 from stoker.format.extents import Codec, Extent, Offset
 from stoker.format.ids import Id, Stem
 from stoker.format.layout import Code, Crc, Layout
 from stoker.format.limits import MAX_MESSAGE_BYTES
 from stoker.format.plan import Attributes, ObjectInfo, Plan, Source, VersionInfo
 from stoker.transport.service import Request
-from stoker.transport.wire import Failure
 
 MAX_BATCH_KEYS = 2048  # at the largest keys and metadata, a reply for this many still fits in a message
 

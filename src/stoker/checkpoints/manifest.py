@@ -1,85 +1,107 @@
-"""A checkpoint's manifest: the state as a tree of plain values, and where each tensor's bytes are.
+"""A checkpoint's manifest: the state's tree, its tensors as shards of pieces, and where each piece is stored."""
 
-Nothing is pickled, so loading a checkpoint runs no code.
-"""
-
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
-from pathlib import Path, PurePath
-from typing import Any
+from collections.abc import Iterator
+from typing import TypeVar
 
 import msgspec
+from msgspec import Struct
 
+from stoker.checkpoints.boxes import Box
+from stoker.checkpoints.tree import Node
 from stoker.errors import Corrupt, InvalidInput
+from stoker.format.checksum import CRC_BYTES, crc32c
 
-FORMAT = 1
+T = TypeVar("T")
 
-# None, a bool, int, float, str or bytes stands for itself. Anything else is a list that starts with its kind.
-Node = Any
-
-_SCALARS = (type(None), bool, float, str, bytes)
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
-_MAPPINGS = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
+FORMAT = 2
+PIECE_BYTES = 2**20  # the unit that is hashed, shared and compressed
+HASH_BYTES = 16
 
 
-class TensorEntry(msgspec.Struct, array_like=True, frozen=True):
-    dtype: str
+class Shard(Struct, array_like=True):
+    box: Box
+    pieces: list[bytes]  # the BLAKE3 hash of each MiB of its bytes
+
+
+class Tensor(Struct, array_like=True):
+    path: str  # the first that it has in the state
+    dtype: str  # PyTorch's name for it
+    item_bytes: int
     shape: tuple[int, ...]
+    shards: list[Shard]  # which tile it
+
+    @property
+    def bytes(self) -> int:
+        return Box.whole(self.shape).elements * self.item_bytes
+
+    def sized_pieces(self, shard: Shard) -> Iterator[tuple[int, int]]:
+        """Where each of a shard's pieces starts in it, and its size."""
+        total = shard.box.elements * self.item_bytes
+        return ((at, min(PIECE_BYTES, total - at)) for at in range(0, total, PIECE_BYTES))
+
+
+class Stored(Struct, array_like=True, frozen=True, omit_defaults=True, gc=False):
+    """A piece as it lies in a part."""
+
+    part: int
     offset: int
     length: int
+    crc32c: int
+    planes: int = 0  # how many byte planes it was split into before zstd; with none, these are its own bytes
+    base: "Stored | None" = None  # what it was XORed with before that, which has no base itself
+    versions: int = 0  # for a delta: how many have been stored since its base, both included,
+    spent: int = 0  # and the bytes that they took
 
 
-class Manifest(msgspec.Struct):
-    state: dict[str, Node]
-    random: Node  # the state of the random number generators
-    tensors: list[TensorEntry]
-    optimizers: dict[str, str]  # the class of each, by its path in the state
+class Optimizer(Struct, array_like=True):
+    kind: str
+    parameters: list[tuple[str, tuple[int, ...]]]  # each one's path in the state, if it has one, and shape
 
 
-def decode_manifest(data: bytes, key: str) -> Manifest:
-    try:
-        return msgspec.msgpack.decode(data, type=Manifest)
-    except msgspec.DecodeError as error:
-        raise Corrupt(f"{key!r} is not a checkpoint's manifest ({error}); restore another step") from error
+class Contents(Struct, kw_only=True):
+    state: Node  # a dict
+    random: Node = None  # the global random generators
+    tensors: list[Tensor] = []
+    optimizers: dict[str, Optimizer] = {}  # by path
+    data: list[tuple[str, str]] = []  # the URLs and versions of what its loaders read
 
 
-def to_tree(value: object, path: str, special: Callable[[object, str], Node | None]) -> Node:
-    """Copy a value into a tree. `special` gives the node for a framework's own kinds, and None for others."""
-    if type(value) in _SCALARS:
-        return value
-    if type(value) is int:
-        return value if -(2**63) <= value < 2**64 else ["int", hex(value)]
-    if (node := special(value, path)) is not None:
-        return node
-    if isinstance(value, Mapping):
-        name = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-        items = [[to_tree(k, path, special), to_tree(v, f"{path}[{k!r}]", special)] for k, v in value.items()]
-        return [name, items, to_tree(getattr(value, "_metadata", None), path, special)]  # a module's versions
-    for name, kind in _COLLECTIONS.items():
-        if isinstance(value, kind):
-            return [name, [to_tree(item, f"{path}[{at}]", special) for at, item in enumerate(value)]]
-    if isinstance(value, PurePath):
-        return ["path", str(value)]
-    raise InvalidInput(
-        f"{path} is of type {type(value).__name__}, which cannot be saved; make it tensors and plain values, "
-        "or give it state_dict and load_state_dict"
-    )
+class Manifest(Contents, kw_only=True):
+    ranks: int
+    partial: list[str] = []  # the paths that only some ranks had
+    parts: list[tuple[str, int]] = []  # names and sizes
+    pieces: dict[bytes, Stored] = {}
 
 
-def from_tree(node: Node, special: Callable[[Node], object]) -> Any:
-    match node:
-        case ["int", str(digits)]:
-            return int(digits, 16)
-        case ["path", str(text)]:
-            return Path(text)
-        case [str(name), list(items)] if name in _COLLECTIONS:
-            return _COLLECTIONS[name](from_tree(item, special) for item in items)
-        case [str(name), list(items), metadata] if name in _MAPPINGS:
-            mapping = _MAPPINGS[name]({from_tree(k, special): from_tree(v, special) for k, v in items})
-            if metadata is not None and name != "dict":
-                vars(mapping)["_metadata"] = from_tree(metadata, special)
-            return mapping
-        case list():
-            return special(node)
-        case _:
-            return node
+class Record(Struct, frozen=True, kw_only=True):
+    """What a run needs to know about a checkpoint without opening it. The checkpoint exists once this does."""
+
+    step: int
+    generation: int  # of the attempt that saved it
+    serial: int  # within the generation. The two give the order of commits, which a rollback sets apart from steps
+    time: float
+    metrics: dict[str, float] = {}
+    ranks: int = 1
+    bytes: int = 0  # of its tensors
+    bytes_written: int = 0
+    bytes_reused: int = 0  # of its tensors, that an earlier checkpoint had
+    origin: str = ""  # the run that it was forked or imported from
+
+
+def seal(value: Record | Manifest) -> bytes:
+    """With a checksum of its own, since a plain place checks nothing."""
+    body = bytes([FORMAT]) + msgspec.msgpack.encode(value)
+    return body + crc32c(body).to_bytes(CRC_BYTES, "little")
+
+
+def unseal(data: bytes, kind: type[T], name: str) -> T:
+    body = memoryview(data)[:-CRC_BYTES]
+    cause = "it fails its checksum"
+    if body and crc32c(body) == int.from_bytes(data[-CRC_BYTES:], "little"):
+        if body[0] != FORMAT:
+            raise InvalidInput(f"{name} has format {body[0]}, but this release reads {FORMAT}; upgrade Stoker")
+        try:
+            return msgspec.msgpack.decode(body[1:], type=kind)
+        except msgspec.DecodeError as error:
+            cause = str(error)
+    raise Corrupt(f"{name} is damaged ({cause}); put back a good copy, or delete that step's folder")

@@ -4,27 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-
+from stoker.checkpoints.manifest import Record
 from stoker.errors import InvalidInput
-
-
-class Record(msgspec.Struct, frozen=True):
-    """What a run needs to know about a checkpoint without opening it."""
-
-    format: int
-    step: int = 0
-    serial: int = 0  # the order of commits: after a rollback, the latest is not the highest step
-    metrics: dict[str, float] = {}
 
 
 @dataclass(frozen=True)
 class Retention:
     """With no rule all are kept. Otherwise the latest is, and each that any rule names."""
 
-    last: int | None
-    every: int | None
-    best: str | tuple[str, str] | None
+    last: int | None = None
+    every: int | None = None
+    best: str | tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         for name, count in (("keep_last", self.last), ("keep_every", self.every)):

@@ -1,106 +1,269 @@
-"""A run's checkpoints in a bucket. One commit adds a checkpoint and drops those that it makes unnecessary."""
+"""A run's checkpoints in a place.
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+- A checkpoint exists once its record does, which is written with or after all the rest.
+- Checkpoints are ordered by (generation, serial), so an older attempt's can never become the latest.
+- Nothing is deleted before the checkpoint that replaces it is durable, and a record goes before its parts.
+- A plain place has no conditions. There each side of a race writes first and looks afterwards, so one sees the other.
+"""
 
-import msgspec
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
-from stoker.checkpoints.manifest import FORMAT, decode_manifest
-from stoker.checkpoints.retention import Record, Retention
-from stoker.client.store import Store, bucket_of, view_of
-from stoker.client.urls import Url
-from stoker.client.view import View
-from stoker.errors import Corrupt, InvalidInput, NotFound
+from msgspec import structs
 
-_PARTS = ("record", "manifest", "tensors")
+from stoker.checkpoints.checkpoint import Checkpoint
+from stoker.checkpoints.manifest import Record, seal, unseal
+from stoker.checkpoints.places.base import Change, Composition, Entry, Place
+from stoker.checkpoints.retention import Retention
+from stoker.checkpoints.survey import Saved, Survey, attempt_key, step_folder
+from stoker.client.process import this_process
+from stoker.errors import AccessDenied, Conflict, NoSpace, NotFound, StokerError
+
+_LAPSE_SECONDS = 3600  # of a reader's mark that is not renewed, and of a message that nobody took
+_DELETES = 10_000  # in one change
+_TRIES = 10
 
 
-class Checkpoint:
-    def __init__(self, view: View, folder: str, step: int) -> None:
-        self._view = view
-        self._folder = folder
-        self.step = step
-        self.manifest = decode_manifest(view.get(f"{folder}manifest"), f"{folder}manifest")
+class Begun(NamedTuple):
+    """A save that may write into its folder."""
 
-    def read_tensor(self, number: int, target: memoryview) -> None:
-        entry = self.manifest.tensors[number]
-        if (
-            len(target) != entry.length
-            or self._view.get_into(f"{self._folder}tensors", target, entry.offset) < entry.length
-        ):
-            raise Corrupt(f"the tensors in {self._folder!r} do not match their manifest; restore another step")
+    folder: str
+    step: int
+    generation: int
+    serial: int
+    previous: Saved | None
 
 
 class Run:
-    def __init__(self, store: Store, url: Url) -> None:
-        self.url = url
-        self._store = store
-        try:
-            self._view = view_of(store, url)
-        except NotFound:
-            if url.snapshot:
-                raise
-            self._view = store.create_bucket(url.bucket, exist_ok=True)
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.url = place.url
+        self._records: dict[Entry, Record] = {}
+
+    def survey(self, place: Place | None = None) -> Survey:
+        place, known = place or self.place, self._records
+        for remaining in reversed(range(_TRIES)):
+            survey = Survey(place.list())
+            # A plain place may show a rewritten record with the same size and time, so only versions are trusted.
+            unread = [entry for entry in survey.records() if not (entry.version and entry in known)]
+            try:
+                contents = dict(zip(unread, place.get_many([entry.key for entry in unread]), strict=True))
+                break
+            except NotFound:  # dropped since the listing
+                if not remaining:
+                    raise
+        self._records = {
+            entry: unseal(contents[entry], Record, self._name(entry.key)) if entry in contents else known[entry]
+            for entry in survey.records()
+        }
+        survey.take(self._records, self.url)
+        return survey
 
     def steps(self) -> list[int]:
-        with self._view.pin(self.url.folder) as view:
-            return [record.step for record in self._records(view)]
+        return [saved.record.step for saved in self.survey().checkpoints]
+
+    def find(self, step: int | None, place: Place | None = None) -> Saved | None:
+        """A step's checkpoint, or the latest if there is one."""
+        checkpoints = {saved.record.step: saved for saved in self.survey(place).checkpoints}
+        if step is None:
+            return next(reversed(checkpoints.values()), None)
+        if step not in checkpoints:
+            raise NotFound(f"{self.url} has no checkpoint of step {step!r}; its latest are {list(checkpoints)[-10:]}")
+        return checkpoints[step]
 
     @contextmanager
     def open(self, step: int | None) -> Iterator[Checkpoint | None]:
-        """A step's checkpoint, or the latest if there is one. It stays readable even if a save then drops it."""
-        with self._view.pin(self.url.folder) as view:
-            steps = [record.step for record in self._records(view)]
-            if step is None and steps:
-                step = steps[-1]
-            if step is not None and step not in steps:
-                raise NotFound(f"{self.url} has no checkpoint of step {step!r}; its latest are {steps[-10:]}")
-            yield None if step is None else Checkpoint(view, self._folder(step), step)
+        """What `find` gives. It stays readable even if a save then drops it."""
+        with self.place.pinned() as place:
+            while saved := self.find(step, place):
+                with ExitStack() as stack:
+                    if place.is_bucket or stack.enter_context(_Reader(place, saved.folder)):
+                        yield Checkpoint(place, saved)
+                        return
+            yield None
 
-    def commit(
-        self,
-        step: int,
-        metrics: dict[str, float],
-        manifest: bytes,
-        tensors: memoryview,
-        retention: Retention,
-        hold: Callable[[Url], AbstractContextManager[object]],
-    ) -> None:
-        """`hold` ties what the checkpoint needs, such as its data, to the life of an object that is being written."""
-        folder = self._folder(step)
-        with (
-            hold(self.url.with_key(f"{folder}manifest")),
-            bucket_of(self._store, self.url).transaction() as transaction,
-        ):
-            transaction.put(f"{folder}tensors", tensors)
-            transaction.put(f"{folder}manifest", manifest)
-            with self._view.pin(self.url.folder) as view:
-                earlier = self._records(view)
-            record = Record(FORMAT, step, earlier[-1].serial + 1 if earlier else 1, metrics)
-            transaction.put(f"{folder}record", msgspec.msgpack.encode(record))
-            for doomed in retention.doomed([*(other for other in earlier if other.step != step), record]):
-                for part in _PARTS:
-                    transaction.delete(self._folder(doomed.step) + part)
+    @contextmanager
+    def open_existing(self, step: int | None) -> Iterator[Checkpoint]:
+        with self.open(step) as checkpoint:
+            if checkpoint is None:
+                raise self._empty()
+            yield checkpoint
 
-    def _folder(self, step: int) -> str:
-        return f"{self.url.folder}step-{step:09d}/"
+    def new_generation(self) -> int:
+        """A number above that of every earlier attempt. It fences none of them yet."""
+        survey = self.survey()
+        generation = max([survey.fenced_by, *survey.attempts.values()]) + 1
+        while not self.place.claim(attempt_key(generation)):
+            generation += 1
+        return generation
 
-    def _records(self, view: View) -> list[Record]:
-        """In the order of their commits."""
-        pattern = re.compile(re.escape(self.url.folder) + r"step-\d{9,}/record")
-        keys = [info.key for info in view.list(f"{self.url.folder}step-") if pattern.fullmatch(info.key)]
-        records = []
-        for key, data in zip(keys, view.get_many(keys), strict=True):
-            try:
-                record = msgspec.msgpack.decode(data, type=Record)
-            except msgspec.DecodeError as error:
-                raise Corrupt(f"{key!r} is not a checkpoint's record ({error}); move it away") from error
-            if record.format != FORMAT:
-                raise InvalidInput(
-                    f"{key!r} has format {record.format}, but this release reads {FORMAT}; upgrade Stoker"
+    def begin(self, generation: int, step: int) -> Begun:
+        """Fence older attempts, and clear away what their saves left unfinished."""
+        survey = self._fence(generation)
+        if any(saved.pinned and saved.record.step == step for saved in survey.saves):
+            raise Conflict(
+                f"step {step} of {self.url} is pinned, so it is not replaced; unpin it, or fork into another run"
+            )
+        serial = _next_serial(survey, generation)
+        self._sweep(survey, generation, serial)
+        folder = f"{step_folder(step)}{generation}-{serial}-{secrets.token_hex(4)}/"
+        return Begun(folder, step, generation, serial, next(reversed(survey.checkpoints), None))
+
+    def commit(self, begun: Begun, record: Record, manifest: bytes, parts: Mapping[str, Composition | None]) -> None:
+        """`parts` are by name: in a bucket what each is made of, and in a plain place None, as it is written."""
+        folder, generation = begun.folder, begun.generation
+        conditions = self._unfenced(self.survey(), generation)
+        puts = {f"{folder}manifest": manifest, f"{folder}record": seal(record)}
+        if self.place.is_bucket:
+            compositions = {folder + name: composition for name, composition in parts.items() if composition}
+            with self._explaining_conflicts(generation):
+                self.place.apply(Change(puts, (), compositions, conditions))
+            return
+        for key, data in puts.items():
+            self.place.apply(Change({key: data}))
+        try:
+            self._unfenced(survey := self.survey(), generation)
+            if missing := {"manifest", *parts} - survey.folders[folder].keys():
+                raise Conflict(
+                    f"{self._name(folder + min(missing))} was written but is not there; give all ranks one shared "
+                    "place, and each job a run of its own"
                 )
-            if key != f"{self._folder(record.step)}record":
-                raise InvalidInput(f"{key!r} is the checkpoint of step {record.step}; move it back to that step's name")
-            records.append(record)
-        return sorted(records, key=lambda record: (record.serial, record.step))
+        except Conflict:
+            self.place.apply(Change(deletes=[f"{folder}record"]))
+            raise
+
+    def abandon(self, begun: Begun) -> None:
+        """Free the space of a save that was never sent to be committed."""
+        with suppress(StokerError):
+            self._delete([entry.key for entry in self.place.list(begun.folder)])
+
+    def tidy(self, generation: int, retention: Retention) -> None:
+        """Drop the checkpoints that the latest has made unnecessary."""
+        survey = self.survey()
+        if survey.fenced_by > generation:
+            return
+        checkpoints = survey.checkpoints
+        steps = {record.step for record in retention.doomed([saved.record for saved in checkpoints])}
+        current = {saved.folder for saved in checkpoints if saved.record.step not in steps}
+        doomed = [saved for saved in survey.saves if saved.folder not in current and not saved.pinned]
+        if doomed:
+            conditions = self._unfenced(survey, generation) | {f"{saved.folder}pinned": None for saved in doomed}
+            with suppress(Conflict):  # a pin or a newer attempt came between, so the next save will see to it
+                self.place.apply(Change({}, [f"{saved.folder}record" for saved in doomed], {}, conditions))
+            survey = self.survey()
+            late = [saved for saved in doomed if "pinned" in survey.folders[saved.folder]]
+            self.place.apply(Change({f"{saved.folder}record": seal(saved.record) for saved in late}))
+            self._sweep(survey, generation, _next_serial(survey, generation) - 1, [saved.folder for saved in doomed])
+
+    def pin(self, step: int | None, pinned: bool = True) -> int:
+        """Keep a checkpoint whatever the retention, or stop doing so. Returns its step."""
+        saved = self._existing(step)
+        mark, record = f"{saved.folder}pinned", saved.objects["record"]
+        if pinned:
+            self.place.apply(Change({mark: b""}, conditions={record.key: record.version}))
+            if any(entry.key == record.key for entry in self.place.list(saved.folder)):
+                return saved.record.step
+        self.place.apply(Change(deletes=[mark]))
+        if pinned:
+            raise NotFound(f"step {saved.record.step} of {self.url} has just been dropped; pin another")
+        return saved.record.step
+
+    def roll_back(self, step: int) -> None:
+        """Make a checkpoint the latest, and fence any job that is running. Later steps stay, as older checkpoints."""
+        self._existing(step)
+        survey = self._fence(generation := self.new_generation())
+        with self.open_existing(step) as checkpoint:
+            saved, entry = checkpoint.saved, checkpoint.saved.objects["record"]
+            record = structs.replace(saved.record, generation=generation, serial=1)
+            conditions = self._unfenced(survey, generation) | {entry.key: entry.version}
+            self.place.apply(Change({entry.key: seal(record)}, conditions=conditions))
+
+    def _existing(self, step: int | None) -> Saved:
+        if (saved := self.find(step)) is None:
+            raise self._empty()
+        return saved
+
+    def _empty(self) -> NotFound:
+        return NotFound(f"{self.url} has no checkpoint; check the URL")
+
+    def _fence(self, generation: int) -> Survey:
+        """In a bucket each commit requires its own fence to stand, so taking the older ones away stops them."""
+        survey = self.survey()
+        if generation not in survey.fences and survey.fenced_by <= generation:
+            self.place.claim(attempt_key(generation, fence=True))
+            survey = self.survey()
+        self._unfenced(survey, generation)
+        if older := [entry.key for entry, number in survey.attempts.items() if number < generation]:
+            self._delete(older)
+            survey = self.survey()
+        return survey
+
+    def _unfenced(self, survey: Survey, generation: int) -> dict[str, str | None]:
+        """Returns the condition under which that is still so."""
+        if survey.fenced_by > generation:
+            raise Conflict(
+                f"a newer attempt (generation {survey.fenced_by}) has taken over {self.url} from this one "
+                f"(generation {generation}); end this job, or give it a run of its own"
+            )
+        if not (fence := survey.fences.get(generation)):
+            raise Conflict(f"{self.url} was moved or deleted during the save; save again")
+        return {fence.key: fence.version}
+
+    @contextmanager
+    def _explaining_conflicts(self, generation: int) -> Iterator[None]:
+        try:
+            yield
+        except Conflict:
+            self._unfenced(self.survey(), generation)
+            raise
+
+    def _sweep(self, survey: Survey, generation: int, serial: int, dropped: list[str] | None = None) -> None:
+        """Delete the folders with no record that no save will finish and nobody is reading, and lapsed messages."""
+        lapsed = survey.now - _LAPSE_SECONDS
+        keys = [entry.key for entry in survey.messages if entry.modified < lapsed]
+        for folder, objects in survey.folders.items():
+            unfinishable = folder in (dropped or ()) or survey.begun.get(folder, (0, 0)) < (generation, serial)
+            read = any(name.startswith("reader-") and entry.modified >= lapsed for name, entry in objects.items())
+            if unfinishable and not (read or "record" in objects or "pinned" in objects):
+                keys += [entry.key for entry in objects.values()]
+        self._delete(keys)
+
+    def _delete(self, keys: list[str]) -> None:
+        for at in range(0, len(keys), _DELETES):
+            self.place.apply(Change(deletes=keys[at : at + _DELETES]))
+
+    def _name(self, key: str) -> str:
+        return f"{self.url.rstrip('/')}/{key}"
+
+
+def _next_serial(survey: Survey, generation: int) -> int:
+    return 1 + max((saved.record.serial for saved in survey.saves if saved.record.generation == generation), default=0)
+
+
+class _Reader:
+    """A mark that keeps a checkpoint's parts in a plain place. Entering says whether it came in time."""
+
+    def __init__(self, place: Place, folder: str) -> None:
+        self._place, self._folder = place, folder
+        self._key: str | None = f"{folder}reader-{secrets.token_hex(8)}"
+
+    def __enter__(self) -> bool:
+        try:
+            self.keep_alive()
+        except (AccessDenied, NoSpace):  # it reads all the same, and is told if the parts go
+            self._key = None
+            return True
+        this_process().renewer.keep(self)
+        return any(entry.key == f"{self._folder}record" for entry in self._place.list(self._folder))
+
+    def keep_alive(self) -> None:
+        if self._key:
+            self._place.apply(Change({self._key: b""}))
+
+    def __exit__(self, *exception: object) -> None:
+        if key := self._key:
+            self._key = None
+            with suppress(StokerError):
+                self._place.apply(Change(deletes=[key]))

@@ -4,8 +4,12 @@ import atexit
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
 
+from stoker.checkpoints.saving import Outcome
 from stoker.errors import StokerError
 
 _unheard: set["Save"] = set()  # this process's saves that are running, or have failed with nobody told
@@ -13,34 +17,60 @@ os.register_at_fork(after_in_child=_unheard.clear)
 
 
 class Save:
-    def __init__(self, step: int, size: int, stall_seconds: float, upload: Callable[[], None]) -> None:
+    """The sizes are of the whole checkpoint, over all ranks. Asking for one waits, like `wait`."""
+
+    def __init__(self, step: int, upload: Callable[[], Outcome], *, background: bool = True) -> None:
         self.step = step
-        self.bytes = size
-        self.stall_seconds = stall_seconds  # how long `save` kept the caller
+        self.stall_seconds = 0.0  # how long it has kept the caller
         self._error: BaseException | None = None
         # Not Thread.join: once Ctrl-C has interrupted that, the thread passes for finished while it still runs.
         self._done = threading.Event()
         _unheard.add(self)
-        try:
-            threading.Thread(target=self._run, args=(upload,), name=f"stoker-save-{step}", daemon=False).start()
-        except RuntimeError:  # the interpreter is exiting
-            self._run(upload)
+        if background:
+            with suppress(RuntimeError):  # the interpreter is exiting
+                threading.Thread(target=self._run, args=(upload,), name="stoker-save", daemon=False).start()
+                return
+        self._run(upload)
+        self.wait()
 
-    def wait(self) -> None:
+    def wait(self) -> Self:
         """Return once the checkpoint is durable, or raise why it is not."""
         self._done.wait()
         _unheard.discard(self)
         if self._error:
             raise self._error
+        return self
+
+    def done(self) -> bool:
+        """Whether `wait` would end at once."""
+        return self._done.is_set()
+
+    @property
+    def bytes(self) -> int:
+        """Of its tensors."""
+        return self.wait()._record.bytes
+
+    @property
+    def bytes_written(self) -> int:
+        """After compression, and with the manifest."""
+        return self.wait()._record.bytes_written
+
+    @property
+    def bytes_reused(self) -> int:
+        """Of its tensors, that the previous checkpoint had already."""
+        return self.wait()._record.bytes_reused
 
     def settle(self, *, block: bool = True) -> None:
         """Raise a failure, unless that has been done already."""
         if self in _unheard and (block or self._error):
             self.wait()
 
-    def _run(self, upload: Callable[[], None]) -> None:
+    def _run(self, upload: Callable[[], Outcome]) -> None:
         try:
-            upload()
+            outcome = upload()
+            self._record = outcome.record
+            for warning in outcome.warnings:
+                warnings.warn(warning, stacklevel=1)
             _unheard.discard(self)
         except BaseException as error:
             if isinstance(error, StokerError):

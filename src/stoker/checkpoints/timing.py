@@ -31,6 +31,10 @@ class Interval:
         self._clock = clock
         self.restart()
 
+    @property
+    def by_time(self) -> bool:
+        return self._seconds > 0
+
     def restart(self) -> None:
         self._since = self._clock()
 

@@ -13,13 +13,13 @@ from stoker.catalog.nodes import embedded_address
 from stoker.client.directory import StoreDirectory, describe_node
 from stoker.client.process import this_process
 from stoker.client.retry import Deadline
-from stoker.errors import AccessDenied, InvalidInput, StokerError, Unavailable
+from stoker.errors import AccessDenied, Failure, InvalidInput, StokerError, Unavailable
 from stoker.format.tokens import Right
 from stoker.node.service import Node
 from stoker.transport.local import LocalTransport
 from stoker.transport.service import OpenFile, Service, Transport
 from stoker.transport.tcp import TcpTransport
-from stoker.transport.wire import Failure, join_address, split_address
+from stoker.transport.wire import join_address, split_address
 
 TCP = "tcp://"
 

@@ -9,8 +9,7 @@ from stoker.client.commit import check_receipt
 from stoker.client.draft import Draft, commit_drafts
 from stoker.client.lease import Leases
 from stoker.client.packer import Packer
-from stoker.errors import OutcomeUnknown, StokerError
-from stoker.transport.wire import Failure
+from stoker.errors import Failure, OutcomeUnknown, StokerError
 
 _INTERRUPTED = OutcomeUnknown("the thread that was committing this write was interrupted; read the key to find out")
 

@@ -11,6 +11,7 @@ from stoker.client.lease import Lease
 from stoker.client.view import list_pages
 from stoker.errors import NotFound
 from stoker.format.checksum import combine
+from stoker.format.ids import new_id
 from stoker.format.limits import check_key
 from stoker.format.plan import ObjectInfo, Source
 
@@ -41,6 +42,20 @@ class Upload:
         """Stream a part, which is added by a clean close."""
         check_key(name)
         return ObjectWriter(self._channel.draft(into=self._id), name, attributes_of(metadata))
+
+    def _put_source(self, chunks: Iterable[memoryview]) -> Source:
+        """Add a part that is only to be composed into objects, so it has no checksum of its own. Nothing is copied,
+        so the chunks must not change before this returns."""
+        draft = self._channel.draft(into=self._id)
+        try:
+            for chunk in chunks:
+                draft.packer.append(chunk, stable=True)
+        except BaseException as error:
+            draft.packer.abandon(error)
+            raise
+        draft.put_stream(new_id().hex(), 0, None)
+        info = draft.info(draft.commit())
+        return Source(info.size, bytes.fromhex(info.version), 0)
 
     def parts(self) -> Iterator[ObjectInfo]:
         request = ListObjects("", "", "", MAX_BATCH_KEYS, None, self._id)

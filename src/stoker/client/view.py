@@ -14,7 +14,7 @@ from stoker.client.files import ObjectReader
 from stoker.client.object_reader import Read, read_objects
 from stoker.client.pin import Pin
 from stoker.client.planner import Planner, VersionGone, no_such_object
-from stoker.errors import InvalidInput, NoSpace
+from stoker.errors import Corrupt, InvalidInput, NoSpace
 from stoker.format._kernel import new_bytes
 from stoker.format.limits import check_key, check_prefix
 from stoker.format.plan import ObjectInfo
@@ -116,6 +116,19 @@ class View:
             return count
 
         return self._read(read, [key])
+
+    def _read_into(self, ranges: Sequence[tuple[str, int, memoryview]]) -> None:
+        """Fill the target of each (key, start, target), all in one batch. Each must lie within its object."""
+        keys = builtins.list({key: None for key, _, _ in ranges})
+
+        def read(planner: Planner) -> None:
+            plans = dict(zip(keys, planner.plan(keys), strict=True))
+            for key, start, target in ranges:
+                if (size := plans[key][0].size) < start + len(target):
+                    raise Corrupt(f"{key!r} is cut short: it has {size:,} bytes, not {start + len(target):,} or more")
+            read_objects(planner, [Read(key, plans[key], start, target) for key, start, target in ranges])
+
+        self._read(read, keys)
 
     def open(self, key: str, mode: Literal["rb"] = "rb") -> ObjectReader:
         """A seekable file that stays with the version that it was opened on."""

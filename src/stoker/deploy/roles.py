@@ -21,11 +21,10 @@ from stoker.catalog.nodes import HEARTBEAT_SECONDS
 from stoker.client.directory import StoreDirectory, describe_node
 from stoker.client.endpoint import Config
 from stoker.client.session import Session
-from stoker.errors import InvalidInput, NoSpace, StokerError, Unavailable
+from stoker.errors import Failure, InvalidInput, NoSpace, StokerError, Unavailable
 from stoker.keeper.settings import Settings
 from stoker.node.service import Node
 from stoker.transport.server import Server
-from stoker.transport.wire import Failure
 
 _KEEPER_NICENESS = 5
 

@@ -15,11 +15,11 @@ from stoker.client.directory import StoreDirectory
 from stoker.client.endpoint import TCP
 from stoker.client.retry import Deadline
 from stoker.deploy.roles import CatalogRole, KeeperRole, NodeRole, Role
-from stoker.errors import Conflict, InvalidInput, StokerError, Unavailable
+from stoker.errors import Conflict, Failure, InvalidInput, StokerError, Unavailable
 from stoker.format.tokens import Right
 from stoker.keeper.settings import Settings
 from stoker.transport.service import OpenFile
-from stoker.transport.wire import Failure, join_address, split_address
+from stoker.transport.wire import join_address, split_address
 
 _log = logging.getLogger(__name__)
 

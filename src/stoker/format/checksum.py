@@ -1,5 +1,6 @@
 """CRC32C of objects and of pages."""
 
+import functools
 import struct
 
 from crc32c import crc32c as crc32c
@@ -34,12 +35,18 @@ def _times(a: int, b: int) -> int:
     return product
 
 
+@functools.lru_cache(4096)
+def _shift(length: int) -> int:
+    """What a CRC is multiplied by when so many bytes follow."""
+    shift, power = 1 << 31, 1 << 23
+    while length:
+        if length & 1:
+            shift = _times(power, shift)
+        power = _times(power, power)
+        length >>= 1
+    return shift
+
+
 def combine(first: int, second: int, second_length: int) -> int:
     """The CRC of two pieces joined, from the CRC of each."""
-    power = 1 << 23
-    while second_length and first:
-        if second_length & 1:
-            first = _times(power, first)
-        power = _times(power, power)
-        second_length >>= 1
-    return first ^ second
+    return _times(_shift(second_length), first) ^ second if first else second

@@ -6,9 +6,10 @@ try:
     from stoker.torch.checkpointer import Checkpointer
     from stoker.torch.dataset import Dataset, Mixture
     from stoker.torch.loader import Loader
+    from stoker.torch.state import PerRank
 except ModuleNotFoundError as error:
     if error.name not in ("torch", "numpy"):
         raise
     raise missing_extra(error, "torch") from error
 
-__all__ = ["Checkpointer", "Dataset", "Loader", "Mixture"]
+__all__ = ["Checkpointer", "Dataset", "Loader", "Mixture", "PerRank"]

@@ -1,92 +1,107 @@
 """Checkpoints that stall training only for a copy in memory, and are whole or absent."""
 
-import operator
+import os
 import time
 from collections.abc import Iterable, Mapping, MutableMapping
-from functools import partial
-from typing import Any, Self
+from contextlib import ExitStack, suppress
+from typing import Any, Literal, Self
 
 import torch
-import torch.distributed as dist
 
+from stoker.checkpoints.holding import Holding
+from stoker.checkpoints.meeting import Team, blame
+from stoker.checkpoints.places import open_place
 from stoker.checkpoints.retention import Retention
 from stoker.checkpoints.run import Run
 from stoker.checkpoints.save import Save
+from stoker.checkpoints.saving import Job, Options
+from stoker.checkpoints.staging import default_budget
 from stoker.checkpoints.timing import Interval, stop_signals
-from stoker.client.store import Store, connect
-from stoker.client.urls import Url
-from stoker.datasets.holding import Holding
-from stoker.datasets.loader import Loader
-from stoker.errors import InvalidInput, NotFound
-from stoker.torch import randomness
-from stoker.torch.restore import Fit, restored
-from stoker.torch.state import Capture, loading
-
-_LISTED_MISMATCHES = 20
+from stoker.client.arguments import whole_number
+from stoker.client.process import ProcessLocal
+from stoker.client.store import Store
+from stoker.errors import AccessDenied, InvalidInput, NoSpace
+from stoker.torch.group import Group, given_ranks, world_ranks
+from stoker.torch.restore import Restore, load
+from stoker.torch.saver import Notice, Saver
+from stoker.torch.state import Capture, expected_bytes, walk
 
 
 class Checkpointer:
-    """The checkpoints of one run, under `url`. Its bucket is made if it does not exist.
+    """The checkpoints of one run, under a `stoker://`, `s3://`, `az://` or `gs://` URL or in a folder.
 
     `keep_last`, `keep_every` and `keep_best` (a metric's name for its lowest value, or (name, "max")) say which
     checkpoints outlive a save; by default all do. `every` is a number of steps or a time such as "10m", for `due`.
+    `overlap` copies models and optimizers during the next forward and backward pass. `require_finite` refuses a
+    state that has NaN or infinity. A state larger than `staging_bytes` is not copied, so its save stalls to the end.
+
+    All ranks make the same calls, and none waits for another but in `wait`, for up to `timeout_seconds`.
     A save that fails in the background raises from the next call. `store` defaults to `stoker.connect()`.
     """
 
     def __init__(
         self,
-        url: str,
+        url: str | os.PathLike[str],
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: str | tuple[str, str] | None = None,
         every: int | str | None = None,
-        compression: str | None = None,
+        compression: Literal["planes", "delta"] | None = None,
         *,
+        overlap: bool = False,
+        require_finite: bool = False,
+        staging_bytes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout_seconds: float = 600,
         store: Store | None = None,
     ) -> None:
-        if compression is not None:
-            raise InvalidInput(f"this release does not compress checkpoints; leave out compression={compression!r}")
-        self._retention = Retention(keep_last, keep_every, keep_best)
-        self._interval = Interval(every)
-        parsed = Url.parse(url)
-        store = store or connect()
-        self._run = Run(store, parsed)
-        self._holding = Holding(store)
-        self._staging: torch.Tensor | None = None
-        self._pending: Save | None = None
+        if compression not in (None, "planes", "delta"):
+            raise InvalidInput(f"compression must be None, 'planes' or 'delta', not {compression!r:.60}")
+        if not (isinstance(timeout_seconds, int | float) and timeout_seconds > 0):
+            raise InvalidInput(f"timeout_seconds must be a positive number, not {timeout_seconds!r:.60}")
+        self._options = Options(Retention(keep_last, keep_every, keep_best), compression, bool(require_finite))
+        self._interval, self._is_periodic = Interval(every), every is not None
+        self._overlap, self._timeout_seconds = overlap, float(timeout_seconds)
+        self._budget = default_budget() if staging_bytes is None else whole_number(staging_bytes, "staging_bytes", 0)
+        self._given_ranks = given_ranks(rank, world_size)
+        self._run = Run(open_place(url, store, create=True))
+        self._holding = Holding(self._run.place)
+        self._savers: ProcessLocal[Saver] = ProcessLocal()
+        self._generation = 0
+        if self._team().rank == 0 and self._run.place.is_writable:
+            with suppress(AccessDenied, NoSpace):  # it can restore all the same, and a save will try again
+                self._generation = self._run.new_generation()
+        if group := self._group():
+            group.launch()
         stop_signals.listen(self)
 
     def save(self, step: int, state: Mapping[str, object], metrics: Mapping[str, Any] | None = None) -> Save:
         """Copy `state` and the random generators, after any earlier save has landed, and upload in the background.
 
-        On return everything in `state` may be changed again. `wait()` on the result returns once it is durable.
+        On return everything in `state` may be changed again; with `overlap`, models and optimizers only by an
+        optimizer's step, or after `wait_for_copy`. `wait()` on the result returns once it is durable.
         """
         started = time.perf_counter()
-        _require_one_rank("save")
-        _check_state(state, Mapping)
+        step = whole_number(step, "step", 0)
+        saver, team = self._saver(), self._team()
+        notice = Notice(group := self._group(), self._run.url, step)
+        if group:
+            group.turns["saves", self._run.url] += 1
         try:
-            step, numbers = operator.index(step), {str(k): _as_float(v) for k, v in (metrics or {}).items()}
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InvalidInput(f"step must be an integer, and each metric one number: {error}") from error
-        if step < 0:
-            raise InvalidInput(f"step must be 0 or more, not {step}")
-        self._settle()
-        capture = Capture(state)
-        if self._staging is None or len(self._staging) < capture.size:
-            self._staging = None  # freed first
-            self._staging = torch.zeros(capture.size, dtype=torch.uint8, device="cpu")
-        capture.copy_into(self._staging)
-        manifest, tensors = capture.manifest, self._staging.numpy().data[: capture.size]
+            self._settle()
+            _check_state(state, Mapping)
+            numbers, capture = _as_floats(metrics), Capture(state)
+            self._holding.prepare(capture.share.contents.data)
+            self._generation = saver.generation or self._generation
+            job = Job(step, capture.share, numbers, self._options, team, self._generation)
+            save = saver.start(capture, job, notice, overlap=self._overlap)
+        except Exception as error:
+            notice.tell(blame(team, error))
+            raise
         self._interval.restart()
-        self._holding.prepare(capture.sources)
-        hold = partial(self._holding.until_gone, capture.sources)
-        self._pending = Save(
-            step,
-            capture.size,
-            time.perf_counter() - started,
-            lambda: self._run.commit(step, numbers, manifest, tensors, self._retention, hold),
-        )
-        return self._pending
+        save.stall_seconds += time.perf_counter() - started
+        return save
 
     def restore(
         self, state: MutableMapping[str, Any], step: int | None = None, only: Iterable[str] | None = None
@@ -97,65 +112,86 @@ class Checkpointer:
         before anything changes. With `only`, just those entries are restored, and not the random generators.
         """
         _check_state(state, MutableMapping)
-        names = list(state) if only is None else [only] if isinstance(only, str) else list(only)
-        if unknown := [name for name in names if name not in state]:
+        names = None if only is None else [only] if isinstance(only, str) else list(only)
+        if unknown := [name for name in names or () if name not in state]:
             raise InvalidInput(f"only names {unknown}, which the state does not have; it has {list(state)}")
-        if only is None:
-            _require_one_rank("restore the random generators of")
+        step = None if step is None else whole_number(step, "step", 0)
         self._settle()
-        with self._run.open(step) as checkpoint:
-            if checkpoint is None:
-                return None
-            load, trees = loading(checkpoint), checkpoint.manifest.state
-            saved = {name: load(tree) for name, tree in trees.items() if only is None or name in names}
-            generators = load(checkpoint.manifest.random)
-
-        fit = Fit(checkpoint.manifest.optimizers)
-        problems = list(fit.of_items({name: state[name] for name in names}, saved, "state"))
-        if problems:
-            more = f"; and {len(problems) - _LISTED_MISMATCHES} more" if len(problems) > _LISTED_MISMATCHES else ""
-            raise InvalidInput(
-                f"step {checkpoint.step} of {self._run.url} does not fit, so nothing was changed: "
-                f"{'; '.join(problems[:_LISTED_MISMATCHES])}{more}. To restore a part, pass only=[...]"
-            )
-        for name in sorted(names, key=lambda name: not isinstance(state[name], Loader)):  # which may yet refuse
-            state[name] = restored(state[name], saved[name])
-        if only is None:
-            randomness.set_state(generators)
+        with ExitStack() as stack:
+            checkpoint = stack.enter_context(self._run.open(step))
+            if step is None:  # an older attempt may still be saving, so the ranks could each find another
+                ours = checkpoint.step if checkpoint else -1
+                if (agreed := self._agreed_latest(ours)) != ours:
+                    checkpoint = None if agreed < 0 else stack.enter_context(self._run.open(agreed))
+            if checkpoint:
+                Restore(checkpoint, self._team()).into(state, names)
+        if self._is_periodic or any(isinstance(value, torch.optim.Optimizer) for _, value in walk(state)):
+            self.prepare(state)
         self._interval.restart()
-        return checkpoint.step
+        return checkpoint.step if checkpoint else None
+
+    def prepare(self, state: Mapping[str, object]) -> None:
+        """Get the memory for saving `state` in the background, so that the first save is as quick as the rest.
+
+        `restore` does this for a job that has an optimizer or `every`.
+        """
+        self._saver().prepare(expected_bytes(state))
 
     def load(self, step: int | None = None) -> dict[str, Any]:
-        """A checkpoint, by default the latest, as plain values and CPU tensors."""
+        """A checkpoint, by default the latest, as plain values and whole CPU tensors."""
         self._settle()
-        with self._run.open(step) as checkpoint:
-            if checkpoint is None:
-                raise NotFound(f"{self._run.url} has no checkpoint; check the URL")
-            load = loading(checkpoint)
-            return {name: load(tree) for name, tree in checkpoint.manifest.state.items()}
+        with self._run.open_existing(step) as checkpoint:
+            return load(checkpoint)
 
     def steps(self) -> list[int]:
         """The steps that can be restored, in the order they were saved."""
         self._settle()
         return self._run.steps()
 
+    def pin(self, step: int | None = None) -> None:
+        """Keep a checkpoint, by default the latest, whatever the retention, and let no save replace it."""
+        self._settle()
+        self._run.pin(step)
+
+    def unpin(self, step: int) -> None:
+        self._settle()
+        self._run.pin(step, pinned=False)
+
     def due(self, step: int) -> bool:
+        """Whether it is time to save. All ranks get the same answer at the same call."""
         self._settle(block=False)
-        return self._interval.due(step)
+        due = self._interval.due(step)
+        if self._interval.by_time and (group := self._group_to_agree_in("every as a time")):
+            return group.latch(f"due/{self._run.url}", group.turns["saves", self._run.url], due)
+        return due
 
     def stop_requested(self) -> bool:
-        """Whether SIGTERM or SIGUSR1 has arrived, so that the loop should save and leave."""
+        """Whether any rank has had SIGTERM or SIGUSR1, so that the loop should save and leave.
+
+        All ranks get the same answer at the same call.
+        """
         self._settle(block=False)
-        return stop_signals.requested(self)
+        requested = stop_signals.requested(self)
+        if group := self._group_to_agree_in("stop_requested"):
+            return group.latch(f"stop/{self._run.url}", 0, requested)
+        return requested
+
+    def wait_for_copy(self) -> None:
+        """With `overlap`, return once everything in the last save's state may be changed again."""
+        self._saver().wait_for_copy()
 
     def close(self) -> None:
         """Wait for the last save, and raise if it failed."""
+        saver = self._saver()
         try:
             self._settle()
         finally:
-            stop_signals.forget(self)
-            self._holding.close()
-            self._staging = None
+            if not saver.pending or saver.pending.done():  # not after Ctrl-C
+                self._generation = saver.generation or self._generation
+                self._savers.pop()
+                saver.close()
+                stop_signals.forget(self)
+                self._holding.close()
 
     def __enter__(self) -> Self:
         return self
@@ -163,23 +199,43 @@ class Checkpointer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_staging": None, "_pending": None}
+    def _saver(self) -> Saver:
+        return self._savers.get(lambda: Saver(self._run, self._budget))
 
     def _settle(self, *, block: bool = True) -> None:
-        if self._pending:
-            self._pending.settle(block=block)
+        if pending := self._saver().pending:
+            pending.settle(block=block)
+
+    def _team(self) -> Team:
+        # Not settled once and for all: Lightning starts the group after the script has made its plugins.
+        return Team(*self._given_ranks or world_ranks(), timeout_seconds=self._timeout_seconds)
+
+    def _group(self) -> Group | None:
+        return Group.of(self._team()[:2])
+
+    def _group_to_agree_in(self, what: str) -> Group | None:
+        if not (group := self._group()) and (size := self._team().size) > 1:
+            raise InvalidInput(
+                f"for {what}, the {size} ranks must agree at each step, so they must be all of a process group; "
+                "call init_process_group first"
+            )
+        return group
+
+    def _agreed_latest(self, ours: int) -> int:
+        if not (group := self._group()):
+            return ours
+        name = f"latest/{group.turns['saves', self._run.url]}/{self._run.url}"
+        group.turns[name] += 1
+        return int(group.first(f"{group.turns[name]}/{name}", str(ours)))
 
 
-def _as_float(value: Any) -> float:
-    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+def _as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    try:
+        return {str(k): float(v.detach() if isinstance(v, torch.Tensor) else v) for k, v in (metrics or {}).items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"metrics must be a dict with one number for each name: {error}") from error
 
 
 def _check_state(state: object, kind: type) -> None:
     if not (isinstance(state, Mapping) and isinstance(state, kind) and all(isinstance(name, str) for name in state)):
         raise InvalidInput("state must be a dict with str keys, such as {'model': model, 'optimizer': optimizer}")
-
-
-def _require_one_rank(doing: str) -> None:
-    if dist.is_available() and dist.is_initialized() and (ranks := dist.get_world_size()) > 1:
-        raise InvalidInput(f"this release cannot {doing} a job of {ranks} ranks; it checkpoints a single process")

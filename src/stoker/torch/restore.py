@@ -1,91 +1,279 @@
-"""Putting saved values back into a live state: first whether they fit, and then in place."""
+"""Putting a checkpoint back into a live state: first whether it fits and where each tensor goes, and then in place."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.checkpoints.boxes import Box
+from stoker.checkpoints.checkpoint import Checkpoint
+from stoker.checkpoints.manifest import Tensor
+from stoker.checkpoints.meeting import Team
+from stoker.checkpoints.tree import DECLARED, LOCAL, Node, from_tree
+from stoker.datasets.loader import Loader
+from stoker.errors import InvalidInput, StokerError
 from stoker.torch import randomness
-from stoker.torch.state import is_stateful
+from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, sharded
+from stoker.torch.state import (
+    PerRank,
+    framework_value,
+    is_stateful,
+    parameter_paths,
+    parameters_of,
+    plain_name,
+    unwrapped,
+    walk,
+)
+
+_LISTED_MISMATCHES = 20
+_PLAIN = int, float, str, type(None)
+_AS_IT_IS = object()  # stands for a value that needs nothing more done to it
+
+
+@dataclass
+class _OfOtherRanks:
+    """A value declared per rank, which this rank has none of."""
+
+
+def load(checkpoint: Checkpoint) -> dict[str, Any]:
+    """All of it, as plain values and whole CPU tensors."""
+    restore = Restore(checkpoint, Team())
+    values = restore.fit(None, checkpoint.values(framework_value), "state")
+    restore.read()
+    return dict(values)
+
+
+class Restore:
+    def __init__(self, checkpoint: Checkpoint, team: Team) -> None:
+        self._checkpoint, self._manifest, self._team = checkpoint, checkpoint.manifest, team
+        self._problems: list[str] = []
+        self._reads: list[tuple[Tensor, Box, torch.Tensor]] = []
+        self._bound: dict[object, tuple[str, Tensor]] = {}  # by memory: the first path to it, and what it is to get
+        self._fresh: dict[int, torch.Tensor] = {}
+        self._loaders: list[tuple[Loader, Any]] = []
+        self._paths: dict[int, str] = {}
+        self._partial = set(self._manifest.partial) if team.size > 1 else set()  # other ranks see to those
+
+    def into(self, state: MutableMapping[str, Any], only: Sequence[str] | None) -> None:
+        self._paths = parameter_paths(state)
+        ours, theirs = dict(state), self._decode(self._manifest.state)
+        if only is not None:
+            ours, theirs = ({name: each[name] for name in each if name in only} for each in (ours, theirs))
+        values = self._mapping(ours, theirs, "state", strict=True, exact=True)
+        if problems := self._problems:
+            more = f"; and {len(problems) - _LISTED_MISMATCHES} more" if len(problems) > _LISTED_MISMATCHES else ""
+            raise InvalidInput(
+                f"step {self._checkpoint.step} of {self._checkpoint.place.url} does not fit, so nothing was changed: "
+                f"{'; '.join(problems[:_LISTED_MISMATCHES])}{more}. To restore a part, pass only=[...]"
+            )
+        generators = self.fit(None, self._decode(self._manifest.random), "") if only is None else None
+        for loader, saved in self._loaders:  # which may yet refuse
+            loader.load_state_dict(saved)
+        try:
+            self.read()
+        except StokerError as error:
+            error.args = (f"{error} (the state is partly overwritten, so restore it again before it is used)",)
+            raise
+        for name in ours:
+            state[name] = _restored(state[name], values[name])
+        if isinstance(generators, dict):
+            randomness.set_state(generators)
+
+    def read(self) -> None:
+        fill(self._reads, self._checkpoint.read)
+
+    def fit(self, current: Any, saved: Any, path: str, *, strict: bool = True) -> Any:
+        """The saved value, with a tensor to read into for each that it names: where it can be, the live one.
+
+        Within what some other class made of its own state, nothing is `strict` but modules' dicts and DTensors.
+        """
+        if saved is _AS_IT_IS:
+            return saved if strict else current
+        if isinstance(saved, _OfOtherRanks):
+            return self._problem(f"{path} was saved per rank by {self._manifest.ranks} ranks, not {self._team.size}")
+        if isinstance(current, PerRank):
+            return self.fit(current.value, saved, path)
+        if isinstance(current, Sharded) or is_dtensor(current) or (strict and isinstance(current, torch.Tensor)):
+            return self._tensor(current, saved, path)
+        if strict and is_stateful(current):
+            return self._stateful(current, saved, path)
+        strict |= hasattr(current, "_metadata") and isinstance(current, OrderedDict)
+        exact = strict and isinstance(current, Mapping | list | tuple) and _is_live(current)
+        if isinstance(saved, Mapping) and (isinstance(current, Mapping) or not exact):
+            return self._mapping(
+                current if isinstance(current, Mapping) else {}, saved, path, strict=strict, exact=exact
+            )
+        if isinstance(saved, list | tuple) and (isinstance(current, list | tuple) or not exact):
+            ours = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
+            return type(saved)(self._mapping(ours, dict(enumerate(saved)), path, strict=strict, exact=exact).values())
+        if exact:
+            return self._misfit(current, saved, path)
+        return self._new_tensor(saved) if isinstance(saved, Tensor) else saved
+
+    def _decode(self, tree: Node) -> Any:
+        def special(node: Node) -> object:
+            match node:
+                case ["tensor", int(number)]:
+                    return self._manifest.tensors[number]
+                case ["by rank", why, list(nodes)]:
+                    own = dict(nodes)
+                    if self._team.rank in own and (why != DECLARED or self._team.size == self._manifest.ranks):
+                        return from_tree(own[self._team.rank], special)
+                    if why == LOCAL:
+                        return from_tree(nodes[0][1], special)
+                    return _OfOtherRanks() if why == DECLARED else _AS_IT_IS
+            return framework_value(node)
+
+        return from_tree(tree, special)
+
+    def _mapping(self, ours: Mapping[Any, Any], theirs: Any, path: str, *, strict: bool, exact: bool) -> Any:
+        values = copy.copy(theirs)
+        for key, saved in theirs.items():
+            if isinstance(saved, _PLAIN) and isinstance(ours.get(key), _PLAIN) and (key in ours or not exact):
+                continue
+            inner = f"{path}[{key!r}]"
+            if key not in ours and exact:
+                del values[key]
+                if inner not in self._partial:
+                    self._problem(f"{inner} is only in the checkpoint")
+            else:
+                free = isinstance(key, str) and key.endswith("_extra_state")  # a module's own business
+                values[key] = self.fit(ours.get(key), saved, inner, strict=strict and not free)
+        if exact:
+            self._problems += [f"{path}[{key!r}] is not in the checkpoint" for key in ours if key not in theirs]
+        return values
+
+    def _stateful(self, current: Any, saved: Any, path: str) -> Any:
+        if isinstance(current, Loader):
+            self._loaders.append((current, saved))
+            return _AS_IT_IS
+        if isinstance(current, torch.nn.Module):
+            return self._module(unwrapped(current), saved, path)
+        if isinstance(current, torch.optim.Optimizer):
+            kind, entry = type(current).__name__, self._manifest.optimizers.get(path)
+            usual = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
+            if entry.kind != kind if entry else not usual:
+                return self._problem(f"{path} is {kind}, saved as {entry.kind if entry else _describe(saved)}")
+            if usual:
+                return self._optimizer(current, saved, path)
+        has_tensors = any(isinstance(value, Tensor) or value is _AS_IT_IS for _, value in walk(saved))
+        return self.fit(current.state_dict() if has_tensors else None, saved, path, strict=False)
+
+    def _module(self, module: torch.nn.Module, saved: Any, path: str) -> Any:
+        if not isinstance(saved, Mapping):
+            return self._misfit(module, saved, path)
+        live = module.state_dict()
+        values = self._mapping({plain_name(n): v for n, v in live.items()}, saved, path, strict=True, exact=True)
+        renamed = OrderedDict((name, values.get(plain_name(name))) for name in live)
+        versions = getattr(live, "_metadata", {}) | (getattr(saved, "_metadata", None) or {})
+        vars(renamed)["_metadata"] = versions
+        return renamed
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any], path: str) -> Any:
+        """Its state goes by position. Where the parameters have names, their positions may differ."""
+        ours, theirs = ([len(g["params"]) for g in gs] for gs in (optimizer.param_groups, saved["param_groups"]))
+        if ours != theirs:
+            return self._problem(f"{path} has groups of {ours} parameters, saved with {theirs}")
+        parameters = parameters_of(optimizer)
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        names = [self._paths.get(id(parameter), "") for parameter in parameters]
+        entry = self._manifest.optimizers.get(path)
+        then = entry.parameters if entry and len(entry.parameters) == len(keys) else []
+        positions = {name: at for at, (name, _) in enumerate(then)}
+        by_name = all(names) and all(positions) and not positions.keys().isdisjoint(names)
+        order = [positions.get(name, -1) for name in names] if by_name else list(range(len(keys)))
+        groups = [number for number, size in enumerate(ours) for _ in range(size)]
+        others = {key: saved["state"][key] for key in saved["state"].keys() - keys}
+        values = self.fit(None, {**saved, "state": others}, path)
+        for at, (parameter, was) in enumerate(zip(parameters, order, strict=True)):
+            name = names[at] or f"parameter {at}"
+            if was < 0 or groups[was] != groups[at]:
+                self._problem(f"{path} was saved without {name} in group {groups[at]}")
+            elif then and not torch.nn.parameter.is_lazy(parameter) and then[was][1] != tuple(parameter.shape):
+                self._problem(f"{path} has {name} of {list(parameter.shape)}, saved for {list(then[was][1])}")
+            elif (key := keys[was]) in saved["state"]:
+                live = optimizer.state.get(parameter, {})
+                inner = f"{path}['state'][{key!r}]"
+                values["state"][key] = self._moments(parameter, live, saved["state"][key], inner)
+        for number, group in enumerate(values["param_groups"]):
+            group["params"] = [keys[was] for at, was in enumerate(order) if groups[at] == number]
+            if by_name:
+                group.pop("param_names", None)  # which would be in the old order
+        return values
+
+    def _moments(self, parameter: torch.Tensor, live: Mapping[str, Any], saved: Any, path: str) -> Any:
+        if not isinstance(saved, Mapping):
+            return self.fit(None, saved, path)
+        values = {}
+        for name, value in saved.items():
+            target = live.get(name)
+            if not isinstance(value, Tensor):
+                target = None
+            elif _describe(target) != _describe(value):  # a fresh optimizer has no state yet
+                like = not torch.nn.parameter.is_lazy(parameter) and value.shape == tuple(parameter.shape) != ()
+                target = torch.empty_like(parameter, dtype=dtype_named(value.dtype)) if like else None
+                if is_dtensor(parameter) and value.shape and not like:
+                    self._problem(f"{path}[{name!r}] is not shaped like its DTensor, so take one step before restoring")
+            values[name] = self.fit(target, value, f"{path}[{name!r}]")
+        return values
+
+    def _tensor(self, current: Any, saved: Any, path: str) -> Any:
+        if torch.nn.parameter.is_lazy(current) and isinstance(saved, Tensor):
+            return self._new_tensor(saved)
+        if not isinstance(saved, Tensor) or _describe(current) != _describe(saved):
+            return self._misfit(current, saved, path)
+        try:
+            held = sharded(current, path)
+        except InvalidInput as error:
+            return self._problem(str(error))
+        if any(size > 1 and not step for _, t in held.boxes for size, step in zip(t.shape, t.stride(), strict=True)):
+            return self._problem(f"{path} is an expanded view, which cannot be loaded into")
+        if (memory := identity(held)) not in self._bound:
+            self._bound[memory] = path, saved
+            self._reads += [(saved, box, tensor) for box, tensor in held.boxes]
+        elif held.boxes and self._bound[memory][1].shards != saved.shards:
+            self._problem(f"{path} is tied to {self._bound[memory][0]}, but they were saved with different values")
+        return current
+
+    def _new_tensor(self, saved: Tensor) -> torch.Tensor:
+        if id(saved) not in self._fresh:
+            self._fresh[id(saved)] = tensor = torch.empty(saved.shape, dtype=dtype_named(saved.dtype), device="cpu")
+            if saved.bytes:
+                self._reads.append((saved, Box.whole(saved.shape), tensor))
+        return self._fresh[id(saved)]
+
+    def _misfit(self, current: object, saved: object, path: str) -> object:
+        return self._problem(f"{path} is {_describe(current)}, saved as {_describe(saved)}")
+
+    def _problem(self, text: str) -> object:
+        self._problems.append(text)
+        return _AS_IT_IS
 
 
 def _is_live(value: object) -> bool:
     """Whether a value holds something that the script has other references to, and must be restored in place."""
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_is_live, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, (torch.Tensor, *randomness.GENERATORS)) or is_stateful(value)
+    kinds = (torch.Tensor, Sharded, *randomness.GENERATORS)
+    return any(isinstance(item, kinds) or is_stateful(item) for _, item in walk(value))
 
 
 def _describe(value: object) -> str:
-    return f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
+    if isinstance(value, Tensor):
+        return f"torch.{value.dtype} {list(value.shape)}"
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor | Sharded) else type(value).__name__
 
 
-class Fit:
-    """Finds why saved values cannot be restored into live ones, without changing anything."""
-
-    def __init__(self, optimizers: Mapping[str, str]) -> None:
-        self._optimizers = optimizers
-        self._tensors: dict[object, tuple[str, torch.Tensor]] = {}  # by memory: the first path to it, and its value
-
-    def problems(self, current: Any, saved: Any, path: str) -> Iterator[str]:
-        if isinstance(current, torch.optim.Optimizer):
-            yield from self._of_optimizer(current, saved, path)
-        elif isinstance(current, torch.nn.Module):
-            yield from self._of_container(current.state_dict(), saved, path)
-        elif isinstance(current, torch.Tensor):
-            yield from self._of_tensor(current, saved, path)
-        elif isinstance(current, Mapping | list | tuple) and not is_stateful(current) and _is_live(current):
-            yield from self._of_container(current, saved, path)
-
-    def of_items(self, ours: Mapping[Any, Any], theirs: Mapping[Any, Any], path: str) -> Iterator[str]:
-        yield from (f"{path}[{key!r}] is only in the checkpoint" for key in theirs if key not in ours)
-        for key, value in ours.items():
-            if key in theirs:
-                yield from self.problems(value, theirs[key], f"{path}[{key!r}]")
-            else:
-                yield f"{path}[{key!r}] is not in the checkpoint"
-
-    def _of_container(self, current: Any, saved: Any, path: str) -> Iterator[str]:
-        if isinstance(current, Mapping) and isinstance(saved, Mapping):
-            yield from self.of_items(current, saved, path)
-        elif isinstance(current, list | tuple) and isinstance(saved, list | tuple):
-            yield from self.of_items(dict(enumerate(current)), dict(enumerate(saved)), path)
-        else:
-            yield f"{path} is {_describe(current)}, saved as {_describe(saved)}"
-
-    def _of_optimizer(self, current: torch.optim.Optimizer, saved: Any, path: str) -> Iterator[str]:
-        kind = type(current).__name__
-        if not (isinstance(saved, dict) and "param_groups" in saved) or self._optimizers.get(path, kind) != kind:
-            yield f"{path} is {kind}, saved as {self._optimizers.get(path, _describe(saved))}"
-            return
-        ours, theirs = ([len(g["params"]) for g in groups] for groups in (current.param_groups, saved["param_groups"]))
-        if ours != theirs:
-            yield f"{path} has groups of {ours} parameters, saved with {theirs}"
-
-    def _of_tensor(self, current: torch.Tensor, saved: Any, path: str) -> Iterator[str]:
-        if isinstance(current, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            return
-        if _describe(current) != _describe(saved):
-            yield f"{path} is {_describe(current)}, saved as {_describe(saved)}"
-        elif current.is_meta or current.layout is not torch.strided:
-            yield f"{path} has no dense memory to load into"
-        elif any(size > 1 and not stride for size, stride in zip(current.shape, current.stride(), strict=True)):
-            yield f"{path} is an expanded view, which cannot be loaded into"
-        elif current.numel():
-            memory = current.device, current.data_ptr(), current.shape, current.stride(), current.dtype
-            other, value = self._tensors.setdefault(memory, (path, saved))
-            if value is not saved and not torch.equal(value, saved):
-                yield f"{path} is tied to {other}, but they were saved with different values"
-
-
-def restored(current: Any, saved: Any) -> Any:
+def _restored(current: Any, saved: Any) -> Any:
     """Put `saved` into `current` where that can be done in place. Returns what is to stand in its position."""
-    if is_stateful(current):
-        current.load_state_dict(saved)
-    elif isinstance(current, torch.Tensor):
-        with torch.no_grad():
-            current.copy_(saved)
+    if saved is _AS_IT_IS or saved is current:
+        pass
+    elif isinstance(current, PerRank):
+        current.value = _restored(current.value, saved)
+    elif is_stateful(current):
+        (unwrapped(current) if isinstance(current, torch.nn.Module) else current).load_state_dict(saved)
     elif isinstance(current, randomness.GENERATORS):
         randomness.set_state_of(current, saved)
     elif isinstance(current, np.ndarray) and isinstance(saved, np.ndarray):
@@ -93,12 +281,12 @@ def restored(current: Any, saved: Any) -> Any:
             return saved
         current[...] = saved
     elif isinstance(current, MutableMapping) and isinstance(saved, Mapping):
-        values = {key: restored(current.get(key), value) for key, value in saved.items()}
+        values = {key: _restored(current.get(key), value) for key, value in saved.items()}
         current.clear()
         for key, value in values.items():
             current[key] = value
     elif isinstance(current, list | tuple) and isinstance(saved, list | tuple):
-        items = [restored(current[at] if at < len(current) else None, value) for at, value in enumerate(saved)]
+        items = [_restored(current[at] if at < len(current) else None, value) for at, value in enumerate(saved)]
         if isinstance(current, tuple):
             return getattr(current, "_make", tuple)(items)
         current[:] = items

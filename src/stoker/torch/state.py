@@ -1,120 +1,217 @@
-"""Between a training script's state and a checkpoint's tree and tensor bytes."""
+"""A training script's state, as a checkpoint's tree and the tensors that it names."""
 
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 import torch
 
-from stoker.checkpoints.manifest import Manifest, Node, TensorEntry, from_tree, to_tree
-from stoker.checkpoints.run import Checkpoint
-from stoker.datasets.state import Source, is_state, parse_state
+from stoker.checkpoints.manifest import Contents, Optimizer, Shard, Tensor
+from stoker.checkpoints.part import Share
+from stoker.checkpoints.tree import DECLARED, LOCAL, RANDOM, Node, to_tree
+from stoker.datasets.state import is_state, parse_state
 from stoker.errors import Corrupt, InvalidInput
 from stoker.torch import randomness
+from stoker.torch.shards import Sharded, dtype_named, identity, is_dtensor, name_of, sharded
 
-_ALIGNMENT = 64
+T = TypeVar("T")
+
+_WRAPPERS = "_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."
+_STATISTICS = "running_mean']", "running_var']", "num_batches_tracked']"  # buffers, even in a bare dict
+_ALIGNMENT = 4096
+
+
+@dataclass
+class PerRank(Generic[T]):
+    """Declares that each rank has its own `value`, which only the same number of ranks can restore."""
+
+    value: T
+
+
+class Local(NamedTuple):
+    """A shard that this rank holds."""
+
+    tensor: torch.Tensor
+    address: int  # in the staging memory
+    path: str
+    steady: bool  # it changes only in an optimizer's step
 
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _dtype(name: str) -> torch.dtype:
-    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
-        raise InvalidInput(f"the checkpoint holds {name} tensors, which this PyTorch lacks; upgrade it")
-    return dtype
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """So that a model has the same names with or without DDP and torch.compile."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def plain_name(name: str) -> str:
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def walk(value: object, path: str = "state") -> Iterator[tuple[str, object]]:
+    """All that is in a state's dicts, lists and tuples, with its path."""
+    if isinstance(value, PerRank):
+        yield from walk(value.value, path)
+    elif isinstance(value, Mapping | list | tuple) and not is_stateful(value):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if not isinstance(item, int | float | str | bytes):
+                yield from walk(item, f"{path}[{key!r}]")
+    else:
+        yield path, value
+
+
+def parameter_paths(state: object) -> dict[int, str]:
+    """By id, the first path of each parameter."""
+    paths: dict[int, str] = {}
+    for path, value in walk(state):
+        if isinstance(value, torch.nn.Module):
+            for name, parameter in unwrapped(value).named_parameters():
+                paths.setdefault(id(parameter), f"{path}[{plain_name(name)!r}]")
+        elif isinstance(value, torch.Tensor):
+            paths.setdefault(id(value), path)
+    return paths
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def expected_bytes(state: object) -> int:
+    """About what a save will take, once the optimizers have their moments. It calls no `state_dict`."""
+    tensors: dict[int, Any] = {}
+    moments: list[Any] = []
+    for _, value in walk(state):
+        if isinstance(value, torch.optim.Optimizer):
+            for group in getattr(value, "param_groups", ()):
+                copies = 2 if "betas" in group else 1 if group.get("momentum", 1) else 0
+                moments += [parameter for parameter in group["params"] if parameter.requires_grad] * copies
+        elif isinstance(value, torch.nn.Module):
+            tensors |= {id(tensor): tensor for tensor in (*value.parameters(), *value.buffers())}
+        elif isinstance(value, torch.Tensor):
+            tensors[id(value)] = value
+    held = [tensor._local_tensor if is_dtensor(tensor) else tensor for tensor in (*tensors.values(), *moments)]
+    return sum(t.numel() * t.itemsize for t in held if not torch.nn.parameter.is_lazy(t))
 
 
 class Capture:
-    """A state's plain values, copied; and its tensors, laid out and waiting for `copy_into`."""
+    """A state's plain values, copied; and its tensors, laid out and waiting to be."""
 
     def __init__(self, state: Mapping[str, object]) -> None:
-        self.size = 0
-        self.sources: list[Source] = []  # the data that its loaders read
-        self._tensors: list[torch.Tensor] = []
-        self._entries: list[TensorEntry] = []
+        self._tensors: list[Tensor] = []
+        self._held: list[Sharded] = []
         self._numbers: dict[object, int] = {}
-        self._optimizers: dict[str, str] = {}
-        generators = to_tree(randomness.get_state(), "", self._node)
+        self._optimizers: dict[str, torch.optim.Optimizer] = {}
+        self._data: list[tuple[str, str]] = []
+        self._buffers: set[str] = set()  # paths
+        self._may_be_infinite: set[int] = set()
+        self._steady: set[int] = set()
+        self._in_model = False
+        generators = ["own", RANDOM, to_tree(randomness.get_state(), "the random state", self._node)]
         try:
-            trees = {name: to_tree(value, f"state[{name!r}]", self._node) for name, value in state.items()}
-            self.manifest = msgspec.msgpack.encode(Manifest(trees, generators, self._entries, self._optimizers))
+            msgspec.msgpack.encode(tree := to_tree(dict(state), "state", self._node))
         except RecursionError:
             raise InvalidInput("the state contains itself; break the cycle") from None
         except UnicodeEncodeError as error:
             raise InvalidInput(
                 f"the state holds {error.object!a:.60}, which is not Unicode; save it as bytes"
             ) from None
+        paths = parameter_paths(state) if self._optimizers else {}
+        optimizers = {
+            path: Optimizer(type(each).__name__, [(paths.get(id(p), ""), tuple(p.shape)) for p in parameters_of(each)])
+            for path, each in self._optimizers.items()
+        }
+        contents = Contents(
+            state=tree, random=generators, tensors=self._tensors, optimizers=optimizers, data=self._data
+        )
+        self.share = Share(contents, [[0] * len(held.boxes) for held in self._held], self._may_be_infinite)
+        self.locals: list[Local] = []
+        self.size = 0
+        self._lay_out()
 
-    def copy_into(self, staging: torch.Tensor) -> None:
-        for tensor, entry in zip(self._tensors, self._entries, strict=True):
-            staging[entry.offset : entry.offset + entry.length].view(tensor.dtype).view(entry.shape).copy_(tensor)
+    def _lay_out(self) -> None:
+        """With no gaps, so that a part is long runs; and the roundest sizes first, so that each is aligned."""
+        shards = [(n, s, tensor) for n, held in enumerate(self._held) for s, (_, tensor) in enumerate(held.boxes)]
+        for number, index, tensor in sorted(shards, key=lambda s: -min(s[2].nbytes & -s[2].nbytes, _ALIGNMENT)):
+            self.share.addresses[number][index] = self.size
+            self.locals.append(Local(tensor, self.size, self._tensors[number].path, number in self._steady))
+            self.size += tensor.nbytes
 
     def _node(self, value: Any, path: str) -> Node | None:
-        if isinstance(value, torch.Tensor):
-            return ["tensor", self._add(value, path)]
+        if isinstance(value, torch.Tensor | Sharded):
+            number = self._add(value, path)
+            if path in self._buffers or path.endswith(_STATISTICS):
+                self._may_be_infinite.add(number)
+                self._steady.discard(number)
+                return ["own", LOCAL, ["tensor", number]]
+            return ["tensor", number]
         if (
             type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
         ) and value.dtype.kind in "biufcSUmM":
             kind = "ndarray" if isinstance(value, np.ndarray) else "numpy scalar"
             return [kind, value.dtype.str, list(value.shape), value.tobytes()]
         if isinstance(value, torch.dtype):
-            return ["dtype", _dtype_name(value)]
+            return ["dtype", name_of(value)]
         if isinstance(value, torch.device):
-            return ["device", str(value)]
-        if isinstance(value, torch.optim.Optimizer):
-            self._optimizers[path] = type(value).__name__
+            return ["own", LOCAL, ["device", str(value)]]
+        if isinstance(value, PerRank):
+            return ["own", DECLARED, to_tree(value.value, path, self._node)]
         if isinstance(value, randomness.GENERATORS):
-            return to_tree(randomness.state_of(value), path, self._node)
+            return ["own", RANDOM, to_tree(randomness.state_of(value), path, self._node)]
         if is_stateful(value):
-            return to_tree(value.state_dict(), path, self._node)
+            return self._stateful(value, path)
         if is_state(value):
             with suppress(InvalidInput):  # a script's own dict, with the same names
-                self.sources += parse_state(value).sources
+                self._data += [(source.url, source.version) for source in parse_state(value).sources]
+                return ["own", LOCAL, to_tree(value, path, lambda *_: None)]  # hosts may have the data at other paths
         return None
 
-    def _add(self, tensor: torch.Tensor, path: str) -> int:
-        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-        if not plain or tensor.is_quantized or tensor.is_meta:
-            raise InvalidInput(f"{path} is not a plain dense tensor, which is all that this release saves; convert it")
-        tensor = tensor.detach()
-        # Tied weights are one tensor under two names, and are stored once.
-        view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-        number = self._numbers.setdefault((tensor.device, tensor.data_ptr(), view), len(self._tensors))
+    def _stateful(self, value: Any, path: str) -> Node:
+        if isinstance(value, torch.nn.Module):
+            module = unwrapped(value)
+            theirs = module.state_dict()
+            state: Any = OrderedDict((plain_name(name), item) for name, item in theirs.items())
+            vars(state)["_metadata"] = getattr(theirs, "_metadata", None)
+            self._buffers |= {f"{path}[{plain_name(n)!r}]" for n, _ in module.named_buffers(remove_duplicate=False)}
+        else:
+            state = value.state_dict()
+        if isinstance(value, torch.optim.Optimizer):
+            self._optimizers[path] = value
+        outer, self._in_model = self._in_model, isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+        node = to_tree(state, path, self._node)
+        self._in_model = outer
+        return node
+
+    def _add(self, value: torch.Tensor | Sharded, path: str) -> int:
+        held = sharded(value, path)
+        number = self._numbers.setdefault(identity(held) if held.boxes else path, len(self._tensors))
         if number == len(self._tensors):
-            offset = -(-self.size // _ALIGNMENT) * _ALIGNMENT
-            self._tensors.append(tensor)
-            self._entries.append(TensorEntry(_dtype_name(tensor.dtype), tuple(tensor.shape), offset, tensor.nbytes))
-            self.size = offset + tensor.nbytes
+            shards = [Shard(box, []) for box, _ in held.boxes]
+            self._tensors.append(Tensor(path, name_of(held.dtype), held.dtype.itemsize, held.shape, shards))
+            self._held.append(held)
+            if self._in_model and not path.endswith("_extra_state']") and "['param_groups']" not in path:
+                self._steady.add(number)
         return number
 
 
-def loading(checkpoint: Checkpoint) -> Callable[[Node], Any]:
-    """A function that turns the checkpoint's trees into values, reading only the tensors that they name."""
-    tensors: dict[int, torch.Tensor] = {}
-
-    def special(node: Node) -> object:
-        match node:
-            case ["tensor", int(number)]:
-                if number not in tensors:
-                    entry = checkpoint.manifest.tensors[number]
-                    tensors[number] = tensor = torch.empty(entry.shape, dtype=_dtype(entry.dtype), device="cpu")
-                    if entry.length:
-                        checkpoint.read_tensor(number, tensor.view(-1).view(torch.uint8).numpy().data)
-                return tensors[number]
-            case [("ndarray" | "numpy scalar") as kind, str(dtype), list(shape), bytes(data)]:
-                array = np.frombuffer(data, dtype).reshape(shape).copy()
-                return array if kind == "ndarray" else array[()]
-            case ["dtype", str(name)]:
-                return _dtype(name)
-            case ["device", str(name)]:
-                return torch.device(name)
-        raise Corrupt(f"the manifest of step {checkpoint.step} holds a {node[:1]} that this release does not know")
-
-    return lambda node: from_tree(node, special)
+def framework_value(node: Node) -> object:
+    """The value of a node that is neither plain nor a tensor."""
+    match node:
+        case [("ndarray" | "numpy scalar") as kind, str(dtype), list(shape), bytes(data)]:
+            array = np.frombuffer(data, dtype).reshape(shape).copy()
+            return array if kind == "ndarray" else array[()]
+        case ["dtype", str(name)]:
+            return dtype_named(name)
+        case ["device", str(name)]:
+            return torch.device(name)
+    raise Corrupt(f"the checkpoint holds a {node[:1]} that this release does not know; upgrade Stoker")

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from stoker.errors import StokerError, Unavailable
+from stoker.errors import Failure, StokerError, Unavailable
 from stoker.transport.buffers import BufferPool
 from stoker.transport.service import DIRECT_BYTES, NO_PAYLOAD, Call, DirectFile, Service, decode_request, read_range
-from stoker.transport.wire import HEADER_BYTES, Failure, encode_message
+from stoker.transport.wire import HEADER_BYTES, encode_message
 
 
 def _gather(parts: Iterable[bytes | memoryview], target: memoryview) -> None:

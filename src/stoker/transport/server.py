@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from stoker.errors import AccessDenied, InvalidInput, StokerError
+from stoker.errors import AccessDenied, Failure, InvalidInput, StokerError
 from stoker.format.checksum import crc32c
 from stoker.format.tokens import Claims
 from stoker.transport.buffers import BufferPool
@@ -29,7 +29,7 @@ from stoker.transport.service import (
     decode_request,
     read_range,
 )
-from stoker.transport.wire import HEADER_BYTES, Failure, Header, damaged, decode_header, encode_message, join_address
+from stoker.transport.wire import HEADER_BYTES, Header, damaged, decode_header, encode_message, join_address
 
 _log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from stoker.errors import InvalidInput, StokerError, Unavailable
+from stoker.errors import Failure, InvalidInput, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.transport.service import UNDECODABLE, Call, reply_decoder
-from stoker.transport.wire import HEADER_BYTES, Failure, damaged, decode_header, encode_message, split_address
+from stoker.transport.wire import HEADER_BYTES, damaged, decode_header, encode_message, split_address
 
 _IDLE_CONNECTIONS = 16  # kept per address
 _BUFFERS_PER_SYSCALL = 512  # below IOV_MAX

@@ -1,12 +1,11 @@
 """Messages on a socket: a fixed header, a token, a MessagePack body and a raw payload."""
 
 import struct
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
-from stoker import errors
-from stoker.errors import InvalidInput, StokerError, Unavailable
+from stoker.errors import Failure, InvalidInput, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.limits import check_message_size
 
@@ -48,21 +47,6 @@ def decode_header(data: bytes | bytearray) -> Header:
 
 def damaged() -> Unavailable:
     return Unavailable("a message was damaged on its way; check the network")
-
-
-class Failure(msgspec.Struct, array_like=True, frozen=True):
-    """An error, as a value that can be sent or stored."""
-
-    kind: str
-    message: str
-
-    @classmethod
-    def of(cls, error: StokerError) -> Self:
-        return cls(type(error).__name__, str(error))
-
-    def error(self) -> StokerError:
-        kind = getattr(errors, self.kind, None)
-        return (kind if isinstance(kind, type) and issubclass(kind, StokerError) else StokerError)(self.message)
 
 
 def encode_message(message: Any, token: bytes = b"", payload_bytes: int = 0) -> bytes:

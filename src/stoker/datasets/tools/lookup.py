@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker.checkpoints.manifest import from_tree
+from stoker.checkpoints.places import open_place
 from stoker.checkpoints.run import Run
 from stoker.client.annex import annexes_of
 from stoker.client.store import Store
@@ -53,12 +53,8 @@ def _loader_states(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, An
 
 def saved_loader(store: Store, run: Url, name: str | None) -> Loader:
     """As the run's latest checkpoint has it, on the version of the data that it read."""
-    store.bucket(run.bucket)  # which must not be made by asking
-    with Run(store, run).open(None) as checkpoint:
-        if checkpoint is None:
-            raise NotFound(f"{run} has no checkpoint; check the URL")
-        entries = {name: from_tree(tree, lambda node: None) for name, tree in checkpoint.manifest.state.items()}
-    states = dict(_loader_states(entries, ""))
+    with Run(open_place(str(run), store)).open_existing(None) as checkpoint:
+        states = dict(_loader_states(checkpoint.values(), ""))
     if not states:
         raise NotFound(f"the checkpoints of {run} hold no loader; give the dataset's URL and the loader's options")
     if name not in states and (name or len(states) > 1):

@@ -1,0 +1,69 @@
+"""A checkpoint that is open for reading."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from stoker.checkpoints.boxes import Box
+from stoker.checkpoints.gather import Need, gather
+from stoker.checkpoints.manifest import PIECE_BYTES, Manifest, Shard, Tensor, unseal
+from stoker.checkpoints.pieces import Piece, PieceReader
+from stoker.checkpoints.places.base import Place
+from stoker.checkpoints.survey import Saved
+from stoker.checkpoints.tree import DECLARED, Node, from_tree
+
+_SLAB_BYTES = 32 * 2**20
+
+Want = tuple[Tensor, Box, memoryview]  # a box of a tensor, and the memory for its bytes in C order
+
+
+class Checkpoint:
+    def __init__(self, place: Place, saved: Saved) -> None:
+        self.place, self.saved, self.step = place, saved, saved.record.step
+        (data,) = place.get_many([key := f"{saved.folder}manifest"])
+        self.manifest = unseal(data, Manifest, f"{place.url.rstrip('/')}/{key}")
+        self.parts = [saved.folder + name for name, _ in self.manifest.parts]
+        self._reader = PieceReader(place, self.parts)
+
+    def values(self, other: Callable[[Node], object] = lambda node: node) -> dict[str, Any]:
+        """The state with no rank in mind. A tensor is its entry in the manifest, and one that is tied the same entry.
+
+        A value declared per rank is a list, and any other that differs is the first rank's. `other` makes a value
+        of a node that needs a framework.
+        """
+
+        def special(node: Node) -> object:
+            match node:
+                case ["tensor", int(number)]:
+                    return self.manifest.tensors[number]
+                case ["by rank", kind, list(nodes)]:
+                    values = [from_tree(own, special) for _, own in (nodes if kind == DECLARED else nodes[:1])]
+                    return values if kind == DECLARED else values[0]
+            return other(node)
+
+        return dict(from_tree(self.manifest.state, special))
+
+    def read(self, wants: Iterable[Want]) -> None:
+        """If this raises, what the targets hold means nothing."""
+        needs = (
+            Need((tensor, shard), shard.box, box, tensor.item_bytes, target)
+            for tensor, box, target in wants
+            for shard in tensor.shards
+        )
+        gather(needs, self._read_shards)
+
+    def stream(self, tensor: Tensor) -> Iterator[memoryview]:
+        """All of a tensor's bytes in C order, a few MiB at a time."""
+        for box in Box.whole(tensor.shape).slabs(_SLAB_BYTES // tensor.item_bytes):
+            self.read([(tensor, box, target := memoryview(bytearray(box.elements * tensor.item_bytes)))])
+            yield target
+
+    def _read_shards(self, ranges: list[tuple[tuple[Tensor, Shard], int, memoryview]]) -> None:
+        runs = []
+        for (tensor, shard), start, target in ranges:
+            total = shard.box.elements * tensor.item_bytes
+            pieces: list[Piece] = [
+                (self.manifest.pieces[shard.pieces[at // PIECE_BYTES]], min(PIECE_BYTES, total - at))
+                for at in range(start - start % PIECE_BYTES, start + len(target), PIECE_BYTES)
+            ]
+            runs.append((pieces, start % PIECE_BYTES, target))
+        self._reader.read(runs)

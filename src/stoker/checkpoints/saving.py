@@ -1,0 +1,133 @@
+"""One rank's side of a save, from bytes in memory to a durable checkpoint.
+
+In a first round the ranks offer what they hold, as hashes, and rank 0 shares out the pieces that are new. In a second
+they write their parts, and rank 0 commits.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from msgspec import Struct
+
+from stoker.checkpoints.checkpoint import Checkpoint
+from stoker.checkpoints.codec import Compression
+from stoker.checkpoints.holding import Holding
+from stoker.checkpoints.manifest import Contents, Record, seal
+from stoker.checkpoints.meeting import Meeting, Team
+from stoker.checkpoints.merge import Merge
+from stoker.checkpoints.part import Memory, Part, Share
+from stoker.checkpoints.pieces import PieceReader
+from stoker.checkpoints.plan import Plan, Task, Written, part_name
+from stoker.checkpoints.retention import Retention
+from stoker.checkpoints.run import Begun, Run
+from stoker.errors import Corrupt, NotFound, StokerError
+
+
+class Options(Struct, frozen=True):
+    retention: Retention = Retention()
+    compression: Compression | None = None
+    require_finite: bool = False
+
+
+class Job(Struct):
+    step: int
+    share: Share
+    metrics: dict[str, float] = {}
+    options: Options = Options()
+    team: Team = Team()
+    generation: int = 0  # of this attempt, if it has one yet
+    origin: str = ""
+
+
+class Outcome(Struct):
+    record: Record
+    warnings: list[str] = []
+
+
+class _Orders(Struct):
+    folder: str
+    tasks: list[Task]
+    bases: list[str]  # the parts of the previous checkpoint
+
+
+def save(run: Run, job: Job, memory: Memory, pause: Callable[[float], None] = time.sleep) -> Outcome:
+    """Returns once the checkpoint is durable. All ranks get the same outcome or error, if the place can carry it."""
+    with ExitStack() as stack:
+        return _Saving(run, job, memory, stack).perform(pause)
+
+
+class _Saving:
+    def __init__(self, run: Run, job: Job, memory: Memory, stack: ExitStack) -> None:
+        self._run, self._job, self._stack = run, job, stack
+        self._generation = job.generation
+        self._previous: Checkpoint | None = None
+        self._reading = stack.enter_context(ExitStack())
+        self._part = Part(job.share, memory)
+        self._sent = False
+
+    def perform(self, pause: Callable[[float], None]) -> Outcome:
+        job = self._job
+        if not (job.team.rank or self._generation):
+            self._generation = self._run.new_generation()
+        meeting = Meeting(self._run.place, job.team, job.step, self._generation, pause)
+        meeting.open()
+        orders = meeting.round(self._offer, self._share_out, (Contents, _Orders))
+        return meeting.round(lambda: self._write(orders), self._commit, (Written, Outcome), commits=True)
+
+    def _offer(self) -> Contents:
+        return self._part.hashed(require_finite=self._job.options.require_finite)
+
+    def _share_out(self, offers: list[Contents]) -> list[_Orders]:
+        merge = Merge(offers)
+        self._begun: Begun = self._run.begin(self._generation, self._job.step)
+        self._stack.callback(self._abandon_unless_sent)
+        if self._run.place.is_bucket and self._begun.previous:  # in a plain place each stands alone
+            with suppress(Corrupt, NotFound):
+                previous = self._reading.enter_context(self._run.open_existing(None))
+                objects = previous.saved.objects
+                if all(name in objects and objects[name].size == size for name, size in previous.manifest.parts):
+                    self._previous = previous
+        manifest, bases = (self._previous.manifest, self._previous.parts) if self._previous else (None, [])
+        self._plan = Plan(merge, manifest, delta=self._job.options.compression == "delta")
+        return [_Orders(self._begun.folder, tasks, bases) for tasks in self._plan.tasks]
+
+    def _write(self, orders: _Orders) -> Written:
+        if not orders.tasks:
+            return Written()
+        place = self._run.place
+        chunks = self._part.chunks(orders.tasks, bool(self._job.options.compression), PieceReader(place, orders.bases))
+        source = self._stack.enter_context(place.staged(orders.folder + part_name(self._job.team.rank), chunks))
+        return Written(self._part.pieces, source)
+
+    def _commit(self, written: list[Written]) -> list[Outcome]:
+        begun, job, manifest = self._begun, self._job, self._plan.manifest
+        earlier = self._previous
+        versions = [earlier.saved.objects[name].version for name, _ in earlier.manifest.parts] if earlier else []
+        parts = self._plan.finish(written, list(map(bytes.fromhex, versions)))
+        sealed = seal(manifest)
+        record = Record(
+            step=job.step,
+            generation=begun.generation,
+            serial=begun.serial,
+            time=time.time(),
+            metrics=job.metrics,
+            ranks=job.team.size,
+            bytes=sum(tensor.bytes for tensor in manifest.tensors),
+            bytes_written=len(sealed) + sum(stored.length for own in written for stored in own.pieces),
+            bytes_reused=self._plan.bytes_reused,
+            origin=job.origin,
+        )
+        with Holding(self._run.place).until_gone(manifest.data, f"{begun.folder}manifest") as warnings:
+            self._sent = True  # from here on it may have landed, whatever is heard
+            self._run.commit(begun, record, sealed, parts)
+        self._reading.close()  # or its own pin would keep what is now dropped
+        try:
+            self._run.tidy(begun.generation, job.options.retention)
+        except StokerError as error:
+            warnings.append(f"step {job.step} is saved, but older checkpoints could not be dropped: {error}")
+        return [Outcome(record, warnings)] * job.team.size
+
+    def _abandon_unless_sent(self) -> None:
+        if not self._sent:
+            self._run.abandon(self._begun)

@@ -1,0 +1,87 @@
+"""What one listing of a run says: its checkpoints, its attempts, and what lies about.
+
+attempts/G, attempts/G.fence       an attempt has opened, and has begun to save
+step-N/G-S-TOKEN/                  a save: its parts, `manifest` and `record`; `pinned`, and `reader-*`
+saving/                            messages between ranks
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from stoker.checkpoints.manifest import Record
+from stoker.checkpoints.places.base import Entry
+from stoker.errors import InvalidInput
+
+_SAVE = re.compile(r"(step-\d{9,}/(\d+)-(\d+)-[0-9a-f]+/)((?:record|manifest|pinned|(?:part|reused|reader)-\w+).*)")
+_ATTEMPT = re.compile(r"attempts/(\d+)(\.fence)?")
+
+
+class Saved(NamedTuple):
+    folder: str
+    record: Record
+    objects: Mapping[str, Entry]  # by name
+
+    @property
+    def pinned(self) -> bool:
+        return "pinned" in self.objects
+
+    @property
+    def order(self) -> tuple[int, int, float]:
+        return self.record.generation, self.record.serial, self.record.time
+
+
+def step_folder(step: int) -> str:
+    return f"step-{step:09d}/"
+
+
+def attempt_key(generation: int, *, fence: bool = False) -> str:
+    return f"attempts/{generation:09d}{'.fence' * fence}"
+
+
+class Survey:
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.folders: dict[str, dict[str, Entry]] = defaultdict(dict)
+        self.begun: dict[str, tuple[int, int]] = {}  # the generation and serial that each folder was made under
+        self.attempts: dict[Entry, int] = {}
+        self.fences: dict[int, Entry] = {}
+        self.messages: list[Entry] = []
+        self.now = 0.0  # by the place's clock, as near as its newest object tells
+        self.saves: list[Saved] = []  # in the order of their commits
+        for entry in entries:
+            if match := _SAVE.fullmatch(entry.key):
+                self.folders[match[1]][match[4]] = entry
+                self.begun[match[1]] = int(match[2]), int(match[3])
+            elif match := _ATTEMPT.fullmatch(entry.key):
+                self.attempts[entry] = int(match[1])
+                if match[2]:
+                    self.fences[int(match[1])] = entry
+            elif entry.key.startswith("saving/"):
+                self.messages.append(entry)
+            else:
+                continue
+            self.now = max(self.now, entry.modified)
+
+    def records(self) -> list[Entry]:
+        return [objects["record"] for objects in self.folders.values() if "record" in objects]
+
+    def take(self, records: Mapping[Entry, Record], url: str) -> None:
+        for entry, record in records.items():
+            if not (folder := entry.key.removesuffix("record")).startswith(step_folder(record.step)):
+                raise InvalidInput(
+                    f"{folder} in {url} is a checkpoint of step {record.step}; move it back to that step"
+                )
+            self.saves.append(Saved(folder, record, self.folders[folder]))
+        self.saves.sort(key=lambda saved: saved.order)
+
+    @property
+    def checkpoints(self) -> list[Saved]:
+        """In the order of their commits. Of two saves of one step, only the later counts."""
+        last = {saved.record.step: saved for saved in self.saves}
+        return [saved for saved in self.saves if last[saved.record.step] is saved]
+
+    @property
+    def fenced_by(self) -> int:
+        """The newest generation that has begun to save."""
+        return max([0, *self.fences, *(saved.record.generation for saved in self.saves)])
