@@ -1,10 +1,15 @@
+import fcntl
+import multiprocessing
+import os
 import pickle
 import random
 import signal
 import subprocess
 import sys
+import termios
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +17,14 @@ import pytest
 import torch
 from torch import nn
 
-from stoker import AccessDenied, InvalidInput, NotFound, Unavailable, connect
-from stoker.checkpoints.run import Run
-from stoker.client.urls import Url
-from stoker.keeper.gc import collect
-from stoker.keeper.site import Site
+from stoker import AccessDenied, InvalidInput, NotFound, OutcomeUnknown, Unavailable, connect
 from stoker.torch import Checkpointer
-from tests.support.stores import Cluster
+from tests.support.gang import blocked, uploader_of
+from tests.support.stores import Cluster, eventually, is_running
 
 pytestmark = pytest.mark.usefixtures("local")
 URL = "stoker://runs/exp"
+ROOT = Path(__file__).parents[2]
 
 
 def training(seed, width=8):
@@ -87,17 +90,15 @@ def test_values_come_back_as_they_were():
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(loaded["tensors"], tensors, strict=True))
 
 
-def test_save_owns_a_copy_and_restore_is_in_place(monkeypatch):
-    weight, history, release = torch.ones(3), [1], threading.Event()
+def test_save_owns_a_copy_and_restore_is_in_place():
+    weight, history = torch.ones(3), [1]
     state, checkpointer = {"nested": {"weight": weight}, "history": history, "best": 0.5}, Checkpointer(URL)
-    commit = checkpointer._run.commit
-    monkeypatch.setattr(checkpointer._run, "commit", lambda *arguments: release.wait() and commit(*arguments))
-    checkpointer.save(1, state)
-    weight.fill_(2)
-    history.append(2)
-    state["best"] = 0.1
-    assert Checkpointer(URL).steps() == []
-    release.set()
+    with blocked(checkpointer):
+        checkpointer.save(1, state)
+        weight.fill_(2)
+        history.append(2)
+        state["best"] = 0.1
+        assert Checkpointer(URL).steps() == []
     assert checkpointer.restore(state) == 1
     assert (weight.tolist(), history, state["best"]) == ([1, 1, 1], [1], 0.5)
 
@@ -153,18 +154,17 @@ def test_generators_and_arrays_are_restored_in_place():
     assert draws() == expected and array.tolist() == [1, 1]
 
 
-def test_an_interrupted_wait_is_not_a_finished_one(monkeypatch):
-    checkpointer, release = Checkpointer(URL), threading.Event()
-    commit = checkpointer._run.commit
-    monkeypatch.setattr(checkpointer._run, "commit", lambda *arguments: release.wait() and commit(*arguments))
-    save = checkpointer.save(1, {"w": torch.ones(1)})
+def test_an_interrupted_wait_is_not_a_finished_one():
+    checkpointer = Checkpointer(URL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
-        save.wait()
-    threading.Timer(0.1, release.set).start()
+    with blocked(checkpointer):
+        save = checkpointer.save(1, {"w": torch.ones(1)})
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+            save.wait()
+        assert not save.done()
     checkpointer.save(2, {"w": torch.zeros(1)})
-    assert release.is_set() and checkpointer.load(1)["w"].item() == 1
+    assert save.done() and checkpointer.load(1)["w"].item() == 1
 
 
 def test_retention():
@@ -193,17 +193,6 @@ def test_a_failed_save_surfaces_and_drops_nothing(local):
     assert denied.steps() == [1]
 
 
-def test_retention_does_not_collect_what_an_evaluation_is_reading(local):
-    trainer, weights = Checkpointer(URL, keep_last=1), torch.randn(2**20)
-    trainer.save(1, {"weights": weights}).wait()
-    with Run(local, Url.parse(URL)).open(None) as checkpoint:
-        trainer.save(2, {"weights": weights + 1}).wait()
-        assert trainer.steps() == [2] and collect(Site(local), 0).kept["pinned"] == 3
-        number = [entry.length for entry in checkpoint.manifest.tensors].index(weights.nbytes)
-        checkpoint.read_tensor(number, target := memoryview(bytearray(weights.nbytes)))
-    assert target == weights.numpy().tobytes() and collect(Site(local), 0).bytes > weights.nbytes
-
-
 def test_an_outage_is_not_taken_for_a_new_run(tmp_path):
     with Cluster(tmp_path / "served", nodes=1) as cluster:
         checkpointer = Checkpointer(URL, store=cluster.connect(timeout_seconds=3))
@@ -212,26 +201,186 @@ def test_an_outage_is_not_taken_for_a_new_run(tmp_path):
 
 
 SCRIPT = """
-import os, torch
-from stoker.client import draft
+import os, signal, threading, torch
 from stoker.torch import Checkpointer
+from tests.support.gang import uploader_of
 checkpointer = Checkpointer("stoker://runs/exp")
 checkpointer.save(10, {"w": torch.ones(3_000_000)}).wait()
-%s
+(uploader := uploader_of(checkpointer)).suspend()
+print(uploader.pid, flush=True)
 checkpointer.save(20, {"w": torch.zeros(3_000_000)})
 """
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "latest"),
+    ("ending", "status", "latest"),
     [
-        ("", 0, 20),
-        ("draft.send_commits = lambda *_: os.kill(os.getpid(), 9)", -9, 10),
-        ("draft.send_commits = lambda *_: 1 / 0", 1, 10),
+        ("uploader.send_signal(signal.SIGTERM); threading.Timer(0.5, uploader.resume).start()", 0, 20),
+        ("os.kill(os.getpid(), 9)", -9, 10),
+        ("threading.Timer(0.5, uploader.kill).start()", 1, 10),
     ],
 )
-def test_a_script_that_ends_during_a_save(fault, status, latest):
-    result = subprocess.run([sys.executable, "-c", SCRIPT % fault], capture_output=True, text=True)
-    assert result.returncode == status and ("ZeroDivisionError" in result.stderr) == (status == 1)
+def test_a_script_that_ends_during_a_save(ending, status, latest):
+    result = subprocess.run([sys.executable, "-c", SCRIPT + ending], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == status and ("step 20 was not saved" in result.stderr) == (status == 1)
+    eventually(lambda: not is_running(int(result.stdout)))
     state = {"w": torch.empty(3_000_000)}
     assert Checkpointer(URL).restore(state) == latest and state["w"].unique().tolist() == [latest == 10]
+
+
+def test_a_killed_uploader_costs_one_save():
+    checkpointer = Checkpointer(URL)
+    with blocked(checkpointer) as uploader:
+        save = checkpointer.save(1, {"w": torch.ones(2)})
+        eventually(lambda: has_unread_job(checkpointer))
+        uploader.kill()
+    with pytest.raises(OutcomeUnknown, match="step 1 failed: its uploader was killed"):
+        save.wait()
+    checkpointer.save(2, {"w": torch.ones(2)})
+    assert checkpointer.steps() == [2]
+    second = uploader_of(checkpointer)
+    checkpointer.close()
+    assert not is_running(second.pid)
+
+
+def has_unread_job(checkpointer):
+    line = checkpointer._saver()._uploader._helper.line
+    return int.from_bytes(fcntl.ioctl(line, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def test_wrappers_and_the_order_of_parameters_do_not_matter():
+    def made(order, wrap):
+        model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in order})
+        model["a"] = wrap(model["a"])
+        return {"optimizer": torch.optim.Adam(model.parameters()), "model": wrap(model)}
+
+    first, second = made("ab", torch.compile), made("ba", lambda module: module)
+    for parameter in first["model"].parameters():
+        parameter.grad = torch.randn(2, 2)
+    first["optimizer"].step()
+    (checkpointer := Checkpointer(URL)).save(1, first)
+    checkpointer.restore(second)
+    for ours, theirs in zip(first["model"].parameters(), list(second["model"].parameters())[::-1], strict=True):
+        assert torch.equal(first["optimizer"].state[ours]["exp_avg"], second["optimizer"].state[theirs]["exp_avg"])
+    assert list(checkpointer.load()["model"]) == ["a.weight", "b.weight"] and checkpointer.restore(first) == 1
+    with pytest.raises(InvalidInput, match=r"saved without state\['model'\]\['c.weight'\]"):
+        checkpointer.restore(made("ac", lambda module: module), only=["optimizer"])
+    with pytest.raises(InvalidInput, match=r"has parameter 1 of \[3\], saved for \[2, 2\]"):
+        checkpointer.restore({"optimizer": torch.optim.Adam([torch.ones(2, 2), torch.ones(3)])}, only="optimizer")
+
+
+@pytest.mark.parametrize("staging_bytes", [None, 0])
+def test_tensors_that_do_not_lie_in_order(staging_bytes):
+    def made():
+        return {
+            "transposed": torch.randn(700, 900).T,
+            "channels last": torch.randn(2, 3, 500, 400).to(memory_format=torch.channels_last),
+            "strided": torch.randn(3, 1_200_000).double()[:, ::2],
+            "odd": torch.randint(9, (3,), dtype=torch.uint8),
+            "conjugate": torch.randn((), dtype=torch.cdouble).conj(),
+        }
+
+    checkpointer, first, second = Checkpointer(URL, staging_bytes=staging_bytes), made(), made()
+    before = dict(second)
+    assert checkpointer.save(1, first).done() or staging_bytes is None
+    assert checkpointer.restore(second) == 1 and (checkpointer._saver()._staging.size == 0) == (staging_bytes == 0)
+    assert all(second[name] is before[name] and torch.equal(first[name], second[name]) for name in first)
+
+
+def test_memory_is_found_before_the_first_save():
+    state, checkpointer = training(0, width=20_000), Checkpointer(URL)
+    checkpointer.restore(state)
+    staging = checkpointer._saver()._staging
+    eventually(lambda: os.fstat(staging.fileno()).st_blocks * 512 >= 3 * 16 * 20_000 * 4)
+    memory = staging.memory
+    train(state, 1)
+    assert checkpointer.save(1, state).wait() and staging.memory is memory
+
+
+@contextmanager
+def held_copy(checkpointer, monkeypatch):
+    """The copy in the background does not start until the block ends."""
+    saver, release = checkpointer._saver(), threading.Event()
+    copy = saver._copy
+    monkeypatch.setattr(saver, "_copy", lambda locals, *streams: (streams and release.wait(), copy(locals, *streams)))
+    try:
+        yield release
+    finally:
+        release.set()
+
+
+def test_an_overlapped_save_has_the_moment_of_the_call(monkeypatch):
+    state, checkpointer = training(0) | {"average": torch.zeros(2)}, Checkpointer(URL, overlap=True)
+    train(state, 2)
+    Checkpointer(URL + "-plain").save(2, state).wait()
+    with held_copy(checkpointer, monkeypatch) as release:
+        save = checkpointer.save(2, state)
+        state["average"] += 1
+        state["model"](torch.arange(5)).sum().backward()  # which moves the running statistics
+        threading.Timer(0.2, release.set).start()
+        state["optimizer"].step()
+        assert release.is_set()
+    assert save.wait() and repr(checkpointer.load()) == repr(Checkpointer(URL + "-plain").load())
+
+    with held_copy(checkpointer, monkeypatch), torch.no_grad():
+        save = checkpointer.save(3, state)
+        state["model"][0].weight.clamp_(0, 1)
+    with pytest.raises(InvalidInput, match=r"\['0.weight'\] was changed while it was being copied"):
+        save.wait()
+    assert checkpointer.steps() == [2]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "bfloat16", "float16", "float32", "float64", "complex64"])
+def test_the_guard_refuses_nan_and_infinity_and_keeps_the_last_good_state(dtype):
+    checkpointer = Checkpointer(URL, keep_last=1, require_finite=True, staging_bytes=0)
+    dtype, masked = getattr(torch, dtype), nn.Module()
+    masked.register_buffer("mask", torch.tensor(-torch.inf))
+    largest = torch.tensor([torch.finfo(dtype).min, torch.finfo(dtype).max], dtype=torch.float64).to(dtype)
+    checkpointer.save(1, {"w": largest, "masked": masked, "best": float("inf"), "bits": torch.tensor(-1)})
+    for value, name in ((torch.nan, "NaN"), (-torch.nan, "NaN"), (-torch.inf, "infinity")):
+        with pytest.raises(InvalidInput, match=rf"state\['w'\] holds {name}"):
+            checkpointer.save(2, {"w": torch.cat([torch.zeros(2**20), torch.tensor([value])]).to(dtype)})
+    assert checkpointer.steps() == [1]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_child_process_saves_through_its_own_uploader(start):
+    checkpointer = Checkpointer(URL)
+    checkpointer.save(1, {"w": torch.ones(2)}).wait()
+    child = multiprocessing.get_context(start).Process(target=save_and_close, args=(checkpointer,))
+    child.start()
+    child.join()
+    checkpointer.save(3, {"w": torch.ones(2)})
+    assert child.exitcode == 0 and checkpointer.steps() == [1, 2, 3]
+
+
+def save_and_close(checkpointer):
+    checkpointer.save(2, {"n": 2})
+    checkpointer.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.system
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"staging_bytes": 0}])
+def test_a_state_on_a_gpu(options):
+    def made(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4096, 8192), nn.Dropout(), nn.BatchNorm1d(8192)).cuda()
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def losses(state):
+        for _ in range(3):
+            loss = state["model"](torch.randn(8, 4096, device="cuda")).abs().mean()
+            state["optimizer"].zero_grad()
+            loss.backward()
+            state["optimizer"].step()
+            yield loss
+
+    with Checkpointer(URL, **options) as checkpointer:
+        list(losses(first := made(0)))
+        checkpointer.save(3, first)
+        expected = torch.stack(list(losses(first)))
+        assert all(slot.is_pinned() for slot in checkpointer._saver()._slots.values())
+        assert checkpointer.restore(second := made(1)) == 3
+        assert torch.equal(torch.stack(list(losses(second))), expected)

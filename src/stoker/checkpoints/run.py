@@ -118,8 +118,7 @@ class Run:
         puts = {f"{folder}manifest": manifest, f"{folder}record": seal(record)}
         if self.place.is_bucket:
             compositions = {folder + name: composition for name, composition in parts.items() if composition}
-            with self._explaining_conflicts(generation):
-                self.place.apply(Change(puts, (), compositions, conditions))
+            self.place.apply(Change(puts, (), compositions, conditions))
             return
         for key, data in puts.items():
             self.place.apply(Change({key: data}))
@@ -212,10 +211,11 @@ class Run:
         return {fence.key: fence.version}
 
     @contextmanager
-    def _explaining_conflicts(self, generation: int) -> Iterator[None]:
+    def explaining(self, generation: int) -> Iterator[None]:
+        """If what goes wrong within is that a newer attempt has taken over, say so."""
         try:
             yield
-        except Conflict:
+        except (Conflict, NotFound):
             self._unfenced(self.survey(), generation)
             raise
 

@@ -46,6 +46,7 @@ class Outcome(Struct):
 
 
 class _Orders(Struct):
+    generation: int
     folder: str
     tasks: list[Task]
     bases: list[str]  # the parts of the previous checkpoint
@@ -90,14 +91,15 @@ class _Saving:
                     self._previous = previous
         manifest, bases = (self._previous.manifest, self._previous.parts) if self._previous else (None, [])
         self._plan = Plan(merge, manifest, delta=self._job.options.compression == "delta")
-        return [_Orders(self._begun.folder, tasks, bases) for tasks in self._plan.tasks]
+        return [_Orders(self._generation, self._begun.folder, tasks, bases) for tasks in self._plan.tasks]
 
     def _write(self, orders: _Orders) -> Written:
         if not orders.tasks:
             return Written()
         place = self._run.place
         chunks = self._part.chunks(orders.tasks, bool(self._job.options.compression), PieceReader(place, orders.bases))
-        source = self._stack.enter_context(place.staged(orders.folder + part_name(self._job.team.rank), chunks))
+        with self._run.explaining(orders.generation):
+            source = self._stack.enter_context(place.staged(orders.folder + part_name(self._job.team.rank), chunks))
         return Written(self._part.pieces, source)
 
     def _commit(self, written: list[Written]) -> list[Outcome]:
@@ -120,7 +122,8 @@ class _Saving:
         )
         with Holding(self._run.place).until_gone(manifest.data, f"{begun.folder}manifest") as warnings:
             self._sent = True  # from here on it may have landed, whatever is heard
-            self._run.commit(begun, record, sealed, parts)
+            with self._run.explaining(begun.generation):
+                self._run.commit(begun, record, sealed, parts)
         self._reading.close()  # or its own pin would keep what is now dropped
         try:
             self._run.tidy(begun.generation, job.options.retention)
