@@ -72,13 +72,15 @@ class Meeting:
         return msgspec.msgpack.decode(answer.body, type=kinds[1])
 
     def _ask(self, letter: _Letter, commits: bool) -> _Letter:
-        sent = None
+        sent, seen = None, set()
         for names in self._looks():
             if sent and (key := self._key(f"answer-{self._team.rank}")) in names:
                 (answer,) = self._take([key])
                 return answer
-            if self._round == 1:  # a call may be a dead rank's, so a better one is followed
-                self._token = self._best_call(names) or self._token
+            if self._round == 1:
+                # A call may be a dead rank's, so a better one is followed; also once that has been taken down.
+                seen |= {name for name in names if name.endswith(".call")}
+                self._token = self._best_call(seen)
             if self._token and sent != self._token:
                 self._send({f"from-{self._team.rank}": letter}, letter)
                 sent = self._token
@@ -127,11 +129,11 @@ class Meeting:
             # With many ranks each looks less often, so that together they do not swamp the place.
             pause = min(pause * 1.5, self._place.poll_seconds * max(1, self._team.size / 16))
 
-    def _best_call(self, names: set[str]) -> str | None:
+    def _best_call(self, names: set[str]) -> str:
         pattern = re.compile(re.escape(self._room) + r"((\d+)-\w+)\.1\.call")
         calls = [(int(match[2]), match[1]) for match in map(pattern.fullmatch, names) if match]
         ours = [call for call in calls if call[0] == self._generation]
-        return max(ours or [call for call in calls if call[0] > self._generation], default=(0, None))[1]
+        return max(ours or [call for call in calls if call[0] > self._generation], default=(0, ""))[1]
 
     def _send(self, letters: dict[str, _Letter], own: _Letter) -> None:
         try:
