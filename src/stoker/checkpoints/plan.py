@@ -11,7 +11,7 @@ from stoker.format.checksum import combine
 from stoker.format.plan import Source
 
 _RUN_BYTES = 8 * 2**20  # of a replicated tensor that one rank takes at a time
-_LEAST_REUSED_BYTES = 4096  # a smaller piece costs more to refer to than to write
+_LEAST_REUSED_BYTES = 8192  # a smaller piece is not worth keeping an old block for
 _PIECES_PER_PART = 16_384  # of those reused, which keeps a part within the limit on extents
 
 

@@ -59,6 +59,8 @@ class Survey:
                     self.fences[int(match[1])] = entry
             elif entry.key.startswith("saving/"):
                 self.messages.append(entry)
+            elif re.fullmatch(r"step-\d{9,}/record", entry.key):  # which must not pass for an empty run
+                raise InvalidInput(f"{entry.key} has checkpoint format 1, which is not supported; start another run")
             else:
                 continue
             self.now = max(self.now, entry.modified)
