@@ -215,6 +215,21 @@ def test_damage_in_a_folder_is_named(tmp_path, name, damage, compression):
         attempt(tmp_path).restore(state(0))
 
 
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_a_damaged_record_costs_only_its_own_step_and_is_never_passed_over_as_the_latest(tmp_path, rolled_back):
+    for step in (1, 2):
+        attempt(tmp_path).save(step, state(step))
+    if rolled_back:
+        Run(open_place(tmp_path)).roll_back(1)
+    next(tmp_path.glob("step-000000001/*/record")).write_bytes(b"")
+    resumed = attempt(tmp_path, keep_last=1)
+    with pytest.raises(Corrupt, match="record is damaged"):
+        resumed.restore(state(0), None if rolled_back else 1)
+    assert resumed.restore(state(0), 2 if rolled_back else None) == 2
+    resumed.save(3, state(3))
+    assert resumed.steps() == [1, 3]
+
+
 @pytest.mark.parametrize("url", ["", "http://host/run", "s3:/bucket/run", "stoker:/runs/a", None])
 def test_what_is_no_place_is_not_taken_for_a_folder(url):
     with pytest.raises(InvalidInput, match="no place for checkpoints"):

@@ -18,6 +18,8 @@ Want = tuple[Tensor, Box, memoryview]  # a box of a tensor, and the memory for i
 
 class Checkpoint:
     def __init__(self, place: Place, saved: Saved) -> None:
+        if saved.damage:
+            raise saved.damage
         self.place, self.saved, self.step = place, saved, saved.record.step
         (data,) = place.get_many([key := f"{saved.folder}manifest"])
         self.manifest = unseal(data, Manifest, f"{place.url.rstrip('/')}/{key}")

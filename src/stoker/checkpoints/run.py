@@ -19,7 +19,7 @@ from stoker.checkpoints.places.base import Change, Composition, Entry, Place
 from stoker.checkpoints.retention import Retention
 from stoker.checkpoints.survey import Saved, Survey, attempt_key, step_folder
 from stoker.client.process import this_process
-from stoker.errors import AccessDenied, Conflict, NoSpace, NotFound, StokerError
+from stoker.errors import AccessDenied, Conflict, Corrupt, NoSpace, NotFound, StokerError
 
 _LAPSE_SECONDS = 3600  # of a reader's mark that is not renewed, and of a message that nobody took
 _DELETES = 10_000  # in one change
@@ -40,26 +40,34 @@ class Run:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.url = place.url
-        self._records: dict[Entry, Record] = {}
+        self._records: dict[Entry, Record | Corrupt] = {}
 
     def survey(self, place: Place | None = None) -> Survey:
         place, known = place or self.place, self._records
         for remaining in reversed(range(_TRIES)):
             survey = Survey(place.list())
             # A plain place may show a rewritten record with the same size and time, so only versions are trusted.
-            unread = [entry for entry in survey.records() if not (entry.version and entry in known)]
+            records = {entry: known[entry] for entry in survey.records() if entry.version and entry in known}
             try:
-                contents = dict(zip(unread, place.get_many([entry.key for entry in unread]), strict=True))
+                records |= self._read_records(place, [entry for entry in survey.records() if entry not in records])
                 break
             except NotFound:  # dropped since the listing
                 if not remaining:
                     raise
-        self._records = {
-            entry: unseal(contents[entry], Record, self._name(entry.key)) if entry in contents else known[entry]
-            for entry in survey.records()
-        }
-        survey.take(self._records, self.url)
+        self._records = {entry: record for entry, record in records.items() if isinstance(record, Record)}
+        survey.take(records, self.url)
         return survey
+
+    def _read_records(self, place: Place, entries: list[Entry]) -> dict[Entry, Record | Corrupt]:
+        """Damage to one must not cost the others."""
+        try:
+            contents = zip(entries, place.get_many([entry.key for entry in entries]), strict=True)
+            return {entry: unseal(data, Record, self._name(entry.key)) for entry, data in contents}
+        except Corrupt as error:
+            if len(entries) == 1:
+                return {entries[0]: error}
+        half = len(entries) // 2
+        return self._read_records(place, entries[:half]) | self._read_records(place, entries[half:])
 
     def steps(self) -> list[int]:
         return [saved.record.step for saved in self.survey().checkpoints]
@@ -145,7 +153,7 @@ class Run:
             return
         checkpoints = survey.checkpoints
         steps = {record.step for record in retention.doomed([saved.record for saved in checkpoints])}
-        current = {saved.folder for saved in checkpoints if saved.record.step not in steps}
+        current = {saved.folder for saved in checkpoints if saved.damage or saved.record.step not in steps}
         doomed = [saved for saved in survey.saves if saved.folder not in current and not saved.pinned]
         if doomed:
             conditions = self._unfenced(survey, generation) | {f"{saved.folder}pinned": None for saved in doomed}
@@ -158,7 +166,7 @@ class Run:
 
     def pin(self, step: int | None, pinned: bool = True) -> int:
         """Keep a checkpoint whatever the retention, or stop doing so. Returns its step."""
-        saved = self._existing(step)
+        saved = self.existing(step)
         mark, record = f"{saved.folder}pinned", saved.objects["record"]
         if pinned:
             self.place.apply(Change({mark: b""}, conditions={record.key: record.version}))
@@ -171,7 +179,7 @@ class Run:
 
     def roll_back(self, step: int) -> None:
         """Make a checkpoint the latest, and fence any job that is running. Later steps stay, as older checkpoints."""
-        self._existing(step)
+        self.existing(step)
         survey = self._fence(generation := self.new_generation())
         with self.open_existing(step) as checkpoint:
             saved, entry = checkpoint.saved, checkpoint.saved.objects["record"]
@@ -179,7 +187,7 @@ class Run:
             conditions = self._unfenced(survey, generation) | {entry.key: entry.version}
             self.place.apply(Change({entry.key: seal(record)}, conditions=conditions))
 
-    def _existing(self, step: int | None) -> Saved:
+    def existing(self, step: int | None) -> Saved:
         if (saved := self.find(step)) is None:
             raise self._empty()
         return saved

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stoker.checkpoints.manifest import Record
 from stoker.checkpoints.places.base import Entry
-from stoker.errors import InvalidInput
+from stoker.errors import Corrupt, InvalidInput
 
 _SAVE = re.compile(r"(step-\d{9,}/(\d+)-(\d+)-[0-9a-f]+/)((?:record|manifest|pinned|(?:part|reused|reader)-\w+).*)")
 _ATTEMPT = re.compile(r"attempts/(\d+)(\.fence)?")
@@ -22,6 +22,7 @@ class Saved(NamedTuple):
     folder: str
     record: Record
     objects: Mapping[str, Entry]  # by name
+    damage: Corrupt | None = None  # of its record, for which the folder's name then stands in
 
     @property
     def pinned(self) -> bool:
@@ -68,13 +69,21 @@ class Survey:
     def records(self) -> list[Entry]:
         return [objects["record"] for objects in self.folders.values() if "record" in objects]
 
-    def take(self, records: Mapping[Entry, Record], url: str) -> None:
+    def take(self, records: Mapping[Entry, Record | Corrupt], url: str) -> None:
+        newest = max((record.generation for record in records.values() if isinstance(record, Record)), default=0)
+        fence = max(self.fences, default=0)
         for entry, record in records.items():
-            if not (folder := entry.key.removesuffix("record")).startswith(step_folder(record.step)):
+            folder = entry.key.removesuffix("record")
+            step, damage = int(folder.removeprefix("step-").partition("/")[0]), None
+            if isinstance(record, Corrupt):
+                # If the last attempt to fence has no record, this may be one that a rollback made the latest.
+                generation, serial = max(self.begun[folder], (fence if fence > newest else 0, 0))
+                record, damage = Record(step=step, generation=generation, serial=serial, time=entry.modified), record
+            elif record.step != step:
                 raise InvalidInput(
                     f"{folder} in {url} is a checkpoint of step {record.step}; move it back to that step"
                 )
-            self.saves.append(Saved(folder, record, self.folders[folder]))
+            self.saves.append(Saved(folder, record, self.folders[folder], damage))
         self.saves.sort(key=lambda saved: saved.order)
 
     @property

@@ -68,8 +68,10 @@ class _StopSignals:
         self._heeded &= bool(self._listeners)
 
     def requested(self, listener: object) -> bool:
+        if listener not in self._listeners:  # it is a copy, or in use again
+            self.listen(listener)
         self._heeded = True
-        return self._listeners.get(listener, False)
+        return self._listeners[listener]
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         repeated = any(self._listeners.values())

@@ -55,7 +55,7 @@ def _run(url: str) -> "Run":
 
 
 def _saves(run: "Run") -> list["Saved"]:
-    return run.survey().checkpoints or [run._existing(None)]  # which says that there is none
+    return run.survey().checkpoints or [run.existing(None)]  # which says that there is none
 
 
 @contextmanager
@@ -216,7 +216,7 @@ def verify(run: str, step: int | None, every: bool, finite: bool, as_json: bool)
     if every and step is not None:
         raise click.UsageError("Give --step or --all, not both.")
     opened = _run(run)
-    steps = [saved.record.step for saved in (_saves(opened) if every else [opened._existing(step)])]
+    steps = [saved.record.step for saved in (_saves(opened) if every else [opened.existing(step)])]
     with _counting("verifying") as count:
         verdicts = list(verified(opened, steps, finite=finite, progress=count))
     if not verdicts:
@@ -258,7 +258,7 @@ def fork(run: str, new_run: str, step: int | None, dry_run: bool, as_json: bool)
 def rollback(run: str, step: int, dry_run: bool) -> None:
     """Make a step the latest, and fence any job that is saving to the run. No checkpoint is deleted."""
     opened = _run(run)
-    opened._existing(step) if dry_run else opened.roll_back(step)
+    opened.existing(step) if dry_run else opened.roll_back(step)
     if dry_run:
         say(f"would make step {step} the latest of {run}, and fence any job that is saving there")
     else:

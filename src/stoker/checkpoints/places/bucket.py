@@ -89,7 +89,7 @@ class BucketPlace(Place):
             yield type(self)(self.store, self.location, view)
 
     def copy_from(self, other: Place, keys: Mapping[str, str]) -> bool:
-        if not (isinstance(other, BucketPlace) and other._home() == self._home()):
+        if not (isinstance(other, BucketPlace) and other.home() == self.home()):
             return False
         infos = other._view._stat_many([other._prefix + key for key in keys.values()])
         with self._bucket().transaction() as transaction:
@@ -100,7 +100,7 @@ class BucketPlace(Place):
     def counters(self) -> Counters:
         return self.store._connection.session().counters
 
-    def _home(self) -> tuple[bytes, str]:
+    def home(self) -> tuple[bytes, str]:
         return self.store._connection.session().store, self.location.bucket
 
     def _bucket(self) -> Bucket:

@@ -87,7 +87,7 @@ def _shared(checkpoint: Checkpoint, target: Place, folder: str) -> dict[str, Com
     """The parts as `Run.commit` takes them, unless their bytes have to pass through this host."""
     source = checkpoint.place
     entries = {name: checkpoint.saved.objects[name] for name, _ in checkpoint.manifest.parts}
-    if isinstance(source, BucketPlace) and isinstance(target, BucketPlace) and source._home() == target._home():
+    if isinstance(source, BucketPlace) and isinstance(target, BucketPlace) and source.home() == target.home():
         return {
             name: Composition([Source(entry.size, bytes.fromhex(entry.version), 0)], entry.crc32c)
             for name, entry in entries.items()
