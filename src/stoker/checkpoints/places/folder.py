@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from stoker.checkpoints.places.base import Change, Entry, Place, Range
 from stoker.client.process import this_process
-from stoker.errors import Corrupt, from_os_error
+from stoker.errors import Conflict, Corrupt, from_os_error
 
 _READ_BYTES = 16 * 2**20  # for one task, so that two threads share a large range
 _TRIES = 5
@@ -19,6 +20,7 @@ class FolderPlace(Place):
     def __init__(self, path: str) -> None:
         self._root = Path(path).expanduser().absolute()
         self.url = str(self._root)
+        self._seen: dict[str, object] | None = None  # if pinned, each file as it was first read
 
     def list(self, prefix: str = "") -> Sequence[Entry]:
         with self._doing("list", prefix):
@@ -73,6 +75,13 @@ class FolderPlace(Place):
                         path.rmdir()
                         path = path.parent
 
+    @contextmanager
+    def pinned(self) -> Iterator[Self]:
+        """Nothing is held, but `read_into` raises Conflict rather than mix two versions of a file."""
+        place = type(self)(self.url)
+        place._seen = {}
+        yield place
+
     def copy_from(self, other: Place, keys: Mapping[str, str]) -> bool:
         """With hard links, since no file is ever changed in place."""
         if not isinstance(other, FolderPlace):
@@ -109,6 +118,10 @@ class FolderPlace(Place):
                 if not (count := os.preadv(file.fileno(), [target], start)):
                     raise Corrupt(f"{path} is cut short, before byte {start + len(target):,}; copy it again")
                 start, target = start + count, target[count:]
+            status = os.fstat(file.fileno())
+            version = status.st_ino, status.st_size, status.st_mtime_ns
+            if self._seen is not None and self._seen.setdefault(key, version) != version:
+                raise Conflict(f"{path} was replaced while it was being read; read it again")
 
     def _create(self, path: Path) -> int:
         for _ in range(_TRIES):  # another rank may remove the folder while it is empty
