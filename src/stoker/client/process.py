@@ -37,6 +37,10 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
+def is_forked() -> bool:
+    return _forks > 0
+
+
 class ProcessLocal(Generic[T]):
     """A value that each process makes for itself, and that a pickle leaves behind."""
 

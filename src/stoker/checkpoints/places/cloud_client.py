@@ -1,0 +1,167 @@
+"""obstore's clients, set up from the variables that each cloud's own tools read, and usable after a fork."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import re
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import obstore
+
+from stoker.checkpoints.places.cloud_errors import is_foreign
+from stoker.client.process import ProcessLocal, is_forked
+from stoker.errors import AccessDenied, InvalidInput
+
+_SILENCE = timedelta(seconds=60)
+_LONGEST_REQUEST = timedelta(minutes=10)
+_PATIENCE = 6  # how many times longer a part is retried, since the time that its first try took counts too
+_AWS_SOURCES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_SKIP_SIGNATURE",
+)
+
+_apis: ProcessLocal[Any] = ProcessLocal()
+
+
+class Client(NamedTuple):
+    api: Any  # obstore's functions
+    store: Any
+    patient: Any  # for requests that may rightly go unanswered for minutes: large uploads and copies
+
+
+def client_for(scheme: str, bucket: str, retry_seconds: float) -> Client:
+    api = _apis.get(_unused_obstore if is_forked() else lambda: obstore._obstore)
+    settings = frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_", "GOOGLE_")))
+    return _client(api, scheme, bucket, retry_seconds, settings)
+
+
+@functools.cache  # places share connections, and a forked child never closes its parent's
+def _client(api: Any, scheme: str, bucket: str, retry_seconds: float, settings: object) -> Client:
+    kind, options = {"s3": ("S3Store", _s3), "az": ("AzureStore", _azure), "gs": ("GCSStore", _google)}[scheme]
+    config = {name: value for name, value in options().items() if value}
+    endpoint = config.get("endpoint") or config.get("base_url") or ""
+    if endpoint and not re.fullmatch(r"https?://[^\s/]+\S*", endpoint):
+        raise InvalidInput(
+            f"the endpoint for {scheme}:// is {endpoint!r:.200}; write it as https://host or http://host:port"
+        )
+    http = {"timeout": _LONGEST_REQUEST} | ({"allow_http": True} if endpoint.startswith("http://") else {})
+
+    def store(seconds: float, **more: object) -> Any:
+        retries = timedelta(seconds=seconds)
+        backoff = {"init_backoff": retries / 300, "max_backoff": retries / 6}
+        retry = {"max_retries": 1000, "retry_timeout": retries, "backoff": backoff}
+        return getattr(api._store, kind)(bucket, client_options=http | more, retry_config=retry, **config)
+
+    try:
+        return Client(api, store(retry_seconds, read_timeout=_SILENCE), store(_PATIENCE * retry_seconds))
+    except Exception as error:
+        if not (is_foreign(error) or isinstance(error, ValueError)):
+            raise
+        raise InvalidInput(f"{scheme}:// is not set up: {str(error).splitlines()[0]}; correct its variables") from error
+
+
+def _s3() -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    if not _variable(*_AWS_SOURCES):
+        config = _aws_profile()
+        if not config.get("credential_provider") and _variable("AWS_EC2_METADATA_DISABLED").lower() == "true":
+            raise AccessDenied(  # obstore would ask the instance all the same
+                "there are no credentials for s3://; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+            )
+    endpoint = _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT") or config.get("endpoint", "")
+    region = _variable("AWS_REGION", "AWS_DEFAULT_REGION") or config.get("region")
+    return config | {"endpoint": endpoint.rstrip("/"), "region": region}
+
+
+def _aws_profile() -> dict[str, Any]:
+    """obstore reads no profiles, so boto3 does, with their roles and single sign-on."""
+    keys = Path(_variable("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials").expanduser()
+    wanted = _variable("AWS_PROFILE") or keys.exists()
+    if not (wanted or Path(_variable("AWS_CONFIG_FILE") or "~/.aws/config").expanduser().exists()):
+        return {}
+    try:
+        import botocore.exceptions
+        import botocore.session
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ModuleNotFoundError as error:
+        if not wanted:
+            return {}
+        raise InvalidInput(
+            "an AWS profile takes boto3; run `pip install boto3`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        ) from error
+    try:
+        session = botocore.session.Session()
+        profile, credentials = session.get_scoped_config(), session.get_credentials()
+        if credentials:
+            credentials.get_frozen_credentials()  # so that a lapsed sign-on is told here, by name
+    except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
+        raise AccessDenied(f"cannot use the AWS profile: {error}; check AWS_PROFILE, or log in again") from error
+    # botocore renews what has less than ten minutes left.
+    provider = credentials and Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
+    return {
+        "credential_provider": provider,
+        "region": profile.get("region"),
+        "endpoint": profile.get("endpoint_url", ""),
+    }
+
+
+def _azure() -> dict[str, Any]:
+    if not (text := _variable("AZURE_STORAGE_CONNECTION_STRING")):
+        if not (account := _variable("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")):
+            raise InvalidInput(
+                "az:// needs an account; set AZURE_STORAGE_CONNECTION_STRING or AZURE_STORAGE_ACCOUNT_NAME"
+            )
+        return {
+            "account_name": account,
+            "account_key": _variable("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY"),
+            "endpoint": _variable("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT").rstrip("/"),
+        }
+    fields = {name.strip().lower(): value.strip() for name, _, value in (f.partition("=") for f in text.split(";"))}
+    if fields.get("usedevelopmentstorage", "").lower() == "true":
+        return {"use_emulator": True}
+    account, endpoint = fields.get("accountname", ""), fields.get("blobendpoint", "").rstrip("/")
+    if not (account or endpoint):
+        raise InvalidInput(
+            "AZURE_STORAGE_CONNECTION_STRING has no AccountName or BlobEndpoint; copy all of it, in quotes"
+        )
+    protocol, suffix = fields.get("defaultendpointsprotocol", "https"), fields.get("endpointsuffix", "core.windows.net")
+    return {
+        "account_name": account or endpoint.partition("://")[2].partition(".")[0],
+        "account_key": fields.get("accountkey"),
+        "sas_key": fields.get("sharedaccesssignature"),
+        "endpoint": endpoint or f"{protocol}://{account}.blob.{suffix}",
+    }
+
+
+def _google() -> dict[str, Any]:
+    return {"base_url": _variable("GOOGLE_BASE_URL").rstrip("/")}
+
+
+def _variable(*names: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")
+
+
+def _unused_obstore() -> Any:
+    """A second copy of obstore's library, for a forked child.
+
+    The library starts its threads once, and in a child waits for them for ever. Loaded from another file, it has
+    state of its own and starts anew. The descriptor stays open, as the loader would take its reuse for the same file.
+    """
+    used = obstore._obstore
+    with open(descriptor := os.memfd_create("obstore"), "wb", closefd=False) as file:
+        file.write(Path(used.__file__).read_bytes())
+    loader = importlib.machinery.ExtensionFileLoader(used.__name__, f"/proc/self/fd/{descriptor}")
+    theirs = {name: module for name, module in sys.modules.copy().items() if name.startswith("obstore.")}
+    try:
+        api = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(used.__name__, loader, origin=loader.path))
+        loader.exec_module(api)
+    finally:
+        sys.modules.update(theirs)
+    return api
