@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import stoker
+from tests.support.clouds import CLOUDS, Azurite, Minio
 from tests.support.kept import Kept
 from tests.support.stores import Cluster, embedded
 
@@ -62,6 +63,28 @@ def kept(tmp_path):
     kept = Kept(tmp_path / "kept")
     with kept.store:
         yield kept
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with Azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture(params=["bucket", "folder", *CLOUDS])
+def any_root(request, tmp_path, monkeypatch):
+    """The URL of an empty place of each kind, with no slash at its end."""
+    if request.param == "folder":
+        return str(tmp_path / "root")
+    if request.param == "bucket":
+        return f"stoker://{request.getfixturevalue('local').create_bucket('root').name}"
+    return request.getfixturevalue(request.param).use(monkeypatch)
 
 
 @pytest.hookimpl(wrapper=True)
