@@ -5,6 +5,7 @@ from stoker.errors import missing_extra
 try:
     from stoker.torch.checkpointer import Checkpointer
     from stoker.torch.dataset import Dataset, Mixture
+    from stoker.torch.inference import load_safetensors
     from stoker.torch.loader import Loader
     from stoker.torch.state import PerRank
 except ModuleNotFoundError as error:
@@ -12,4 +13,4 @@ except ModuleNotFoundError as error:
         raise
     raise missing_extra(error, "torch") from error
 
-__all__ = ["Checkpointer", "Dataset", "Loader", "Mixture", "PerRank"]
+__all__ = ["Checkpointer", "Dataset", "Loader", "Mixture", "PerRank", "load_safetensors"]
