@@ -126,7 +126,7 @@ def test_a_wrong_key_is_denied_and_not_shown(root, monkeypatch):
             monkeypatch.setenv(name, value.replace(SECRET, wrong))
     with Checkpointer(f"{root}/run") as checkpointer:
         for call in checkpointer.steps, lambda: checkpointer.save(1, weights(1)).wait():
-            with pytest.raises(AccessDenied, match="check (AWS_ACCESS_KEY_ID|AZURE_STORAGE)") as caught:
+            with pytest.raises(AccessDenied, match=r"check (AWS_ACCESS_KEY_ID|AZURE_STORAGE)") as caught:
                 call()
             assert wrong not in str(caught.value) and wrong.encode() not in pickle.dumps(checkpointer)
 
