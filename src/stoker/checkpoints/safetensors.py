@@ -84,7 +84,7 @@ def open_model(
         for folder, key in _candidates(url):
             place = stack.enter_context(open_place(folder, store).pinned())
             try:
-                found = _read_index(place, key) if key.endswith(".json") else read_header(place, key)
+                found = _read_index(place, key) if key.lower().endswith(".json") else read_header(place, key)
             except NotFound as error:
                 missing = error
                 stack.close()
@@ -144,7 +144,7 @@ def _candidates(url: str | os.PathLike[str]) -> list[tuple[str, str]]:
         return as_folder if os.path.isdir(os.path.expanduser(text)) else as_file
     if not key or folder.endswith(":/"):
         return as_folder
-    return as_file + as_folder if key.endswith((".safetensors", ".json")) else as_folder + as_file
+    return as_file + as_folder if key.lower().endswith((".safetensors", ".json")) else as_folder + as_file
 
 
 def _decode(text: bytearray, key: str) -> tuple[Header, int]:
