@@ -16,7 +16,7 @@ from stoker.torch import Checkpointer
 from tests.support.clouds import ACCOUNT, CLOUDS, SECRET, Cutter, Minio
 from tests.support.stores import MiB, noise
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.cloud]
 
 HOST = """
 import sys, torch

@@ -18,8 +18,8 @@ from tests.support.stores import eventually
 
 ACCOUNT, SECRET = "tester", base64.b64encode(b"not a secret at all").decode()
 CLOUDS = [  # the servers' fixtures
-    pytest.param("minio", marks=pytest.mark.system),
-    pytest.param("azurite", marks=[pytest.mark.system, pytest.mark.azurite]),
+    pytest.param("minio", marks=[pytest.mark.system, pytest.mark.cloud]),
+    pytest.param("azurite", marks=[pytest.mark.system, pytest.mark.cloud, pytest.mark.azurite]),
 ]
 
 _names = itertools.count()
@@ -28,7 +28,7 @@ _names = itertools.count()
 class Server:
     def __init__(self, folder):
         up = [name for name, status in psutil.net_if_stats().items() if status.isup]
-        assert up == ["lo"], "cloud SDKs call out by default, so run this through `scripts/test --system`"
+        assert up == ["lo"], "cloud SDKs call out by default, so run this through `scripts/test --cloud`"
         self.folder = folder
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
