@@ -77,8 +77,8 @@ class Survey:
             step, damage = int(folder.removeprefix("step-").partition("/")[0]), None
             if isinstance(record, Corrupt):
                 # If the last attempt to fence has no record, this may be one that a rollback made the latest.
-                generation, serial = max(self.begun[folder], (fence if fence > newest else 0, 0))
-                record, damage = Record(step=step, generation=generation, serial=serial, time=entry.modified), record
+                damage, (generation, serial) = record, max(self.begun[folder], (fence if fence > newest else 0, 0))
+                record = Record(step=step, generation=generation, serial=serial, time=entry.modified)
             elif record.step != step:
                 raise InvalidInput(
                     f"{folder} in {url} is a checkpoint of step {record.step}; move it back to that step"
