@@ -27,6 +27,7 @@ from stoker.torch import Checkpointer
 
 Figures = dict[str, float]  # seconds
 
+FOLDER = "STOKER_BENCH_FOLDER"  # the variable that says where all the sides keep their files
 WIDTH = 768
 BLOCK_BYTES = 3 * 4 * 7_087_872  # weights and two moments
 
@@ -52,13 +53,16 @@ class Training:
     def tensors(self) -> list[torch.Tensor]:
         return [t.detach() for p in self.model.parameters() for t in (p, *self.optimizer.state[p].values())]
 
-    def restored_by(self, restore: Callable[[], object]) -> float:
-        sums = [tensor.sum() for tensor in self.tensors()]
-        for tensor in self.tensors():
-            tensor.zero_()
-        seconds = timed(restore)
-        assert all(map(torch.equal, sums, (tensor.sum() for tensor in self.tensors())))
-        return seconds
+    def restored_by(self, restore: Callable[[], object]) -> Figures:
+        """From the disk, and then from the page cache."""
+        figures, sums = {}, [tensor.sum() for tensor in self.tensors()]
+        servers.evict(Path(os.environ[FOLDER]))
+        for work in ("cold restore", "warm restore"):
+            for tensor in self.tensors():
+                tensor.zero_()
+            figures[work] = timed(restore)
+            assert all(map(torch.equal, sums, (tensor.sum() for tensor in self.tensors())))
+        return figures
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -94,7 +98,7 @@ def ours(training: Training, location: str) -> Figures:
         "copy": copy,
         "stall": stall,
         "durable": durable,
-        "restore": training.restored_by(lambda: checkpointer.restore(training.state)),
+        **training.restored_by(lambda: checkpointer.restore(training.state)),
     }
 
 
@@ -102,7 +106,7 @@ def _by_dcp(training: Training, writer: Any, reader: Callable[[], Any]) -> Figur
     durable = timed(lambda: dcp.save(training.state, storage_writer=writer))
     return {
         "durable": durable,
-        "restore": training.restored_by(lambda: dcp.load(training.state, storage_reader=reader())),
+        **training.restored_by(lambda: dcp.load(training.state, storage_reader=reader())),
     }
 
 
@@ -132,7 +136,7 @@ def connector(training: Training, location: str) -> Figures:
             for name, saved in torch.load(file).items():
                 training.state[name].load_state_dict(saved)
 
-    return {"durable": timed(save), "restore": training.restored_by(restore)}
+    return {"durable": timed(save), **training.restored_by(restore)}
 
 
 def connector_dcp(training: Training, location: str) -> Figures:
@@ -155,7 +159,7 @@ def stock_dcp(training: Training, folder: str) -> Figures:
 def through_fsspec(training: Training, location: str) -> Figures:
     os.environ["STOKER_STORE"], url = location, f"stoker://{servers.BUCKET}/fsspec-{training.steps}"
     durable = timed(lambda: dcp.save(training.state, checkpoint_id=url))
-    return {"durable": durable, "restore": training.restored_by(lambda: dcp.load(training.state, checkpoint_id=url))}
+    return {"durable": durable, **training.restored_by(lambda: dcp.load(training.state, checkpoint_id=url))}
 
 
 def beside_training(training: Training, location: str, folder: str) -> Figures:
@@ -260,7 +264,7 @@ def report(results: dict[str, Figures]) -> None:
         "embedded": "Stoker, embedded",
         "dcp": "DCP, in a folder",
     }
-    works = "durable", "restore"
+    works = "durable", "cold restore", "warm restore"
     print_table(["Seconds", *works], [[names[s], *(number(results[s][work]) for work in works)] for s in names])
     for side, peers, least in (("served", ("connector", "connector dcp"), 3), ("embedded", ("dcp",), 1)):
         for work in works:
@@ -276,6 +280,7 @@ def main() -> None:
     parser.add_argument("--folder", help="on the disk to measure; the default is the temporary folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="stoker-bench-", dir=options.folder) as folder:
+        os.environ[FOLDER] = folder
         results = measure(options, Path(folder))
     if not options.only:
         report(results)

@@ -1,7 +1,6 @@
 """MLPerf-shaped training from cold caches: how many simulated accelerators Stoker and s3torchconnector keep busy."""
 
 import argparse
-import os
 import statistics
 import sys
 import tempfile
@@ -75,18 +74,6 @@ class Side:
         return next((job for job in deciding if job and len(self.runs[job]) < rounds), None)
 
 
-def evict(folder: Path) -> None:
-    os.sync()  # dirty pages would stay
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            try:
-                fd = os.open(os.path.join(parent, name), os.O_RDONLY)
-            except FileNotFoundError:
-                continue
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            os.close(fd)
-
-
 def fetched_and_used(job: Job) -> tuple[int, int]:
     """The bytes of one rank's whole epoch."""
     store = stoker.connect(job.location)
@@ -125,7 +112,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> tuple[list[Side]
         sides = fill(stack, Path(folder), workload, options)
         while turns := [(side, job) for side in sides if (job := side.next_job(options.rounds))]:
             for side, job in turns:
-                evict(side.folder)
+                servers.evict(side.folder)
                 outcome = accelerators.run(side.feed, job, workload.step_seconds)
                 side.runs.setdefault(job, []).append(outcome)
                 print(

@@ -36,6 +36,18 @@ class Server:
         return time.process_time() + sum(sum(member.cpu_times()[:2]) for member in family)
 
 
+def evict(folder: Path) -> None:
+    os.sync()  # dirty pages would stay
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                fd = os.open(os.path.join(parent, name), os.O_RDONLY)
+            except FileNotFoundError:
+                continue
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(fd)
+
+
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
