@@ -97,3 +97,13 @@ def test_a_damaged_base_does_not_cost_the_next_checkpoint(local):
     state = {"w": next(states)["w"]}
     assert checkpointer.save(2, state).bytes_written > 0.6 * state["w"].nbytes
     assert torch.equal(checkpointer.load()["w"], state["w"])
+
+
+def test_damage_is_not_handed_on_to_a_save_that_has_the_good_bytes(local):
+    checkpointer, state = Checkpointer(URL, staging_bytes=0), {"frozen": weights(MiB)}
+    checkpointer.save(1, state)
+    flip(max((file for file, _ in chunks(local.location)), key=lambda file: file.stat().st_size), 100_000)
+    with pytest.warns(UserWarning, match="step 2 is written in full"):
+        assert not checkpointer.save(2, state).bytes_reused
+    assert torch.equal(checkpointer.load()["frozen"], state["frozen"]) and checkpointer.save(3, state).bytes_reused
+    assert not Checkpointer(URL, incremental=False).save(4, state).bytes_reused

@@ -140,6 +140,38 @@ def test_a_pin_at_any_moment_of_a_save_holds_or_is_refused(url, monkeypatch):
     assert outcomes == {True, False}
 
 
+def test_a_pin_at_any_moment_of_a_save_of_that_step_keeps_what_it_saw(url, monkeypatch):
+    outcomes = set()
+    for number in itertools.count():
+        (trainer := attempt(url)).save(1, state(1))
+        seen = []
+        struck = at_call(
+            trainer, monkeypatch, number, lambda s=seen: s.append((Run(open_place(url)).pin(1), whole(url)))
+        )
+        with suppress(Conflict):
+            trainer.save(1, state(2))
+        if not struck:
+            break
+        assert seen == [(1, whole(url))]
+        outcomes.add(whole(url)[1])
+        trainer.unpin(1)
+    assert outcomes == {1, 2}
+
+
+def test_a_listing_that_a_save_overtakes_is_not_taken_for_an_empty_run(tmp_path, monkeypatch):
+    trainer, reader = attempt(tmp_path, keep_last=1), attempt(tmp_path)
+    trainer.save(1, state(1))
+    walk, place = reader._run.place._walk, reader._run.place
+
+    def overtaken(prefix):
+        if prefix == "step-000000001/":
+            trainer.save(2, state(2))
+        return walk(prefix)
+
+    monkeypatch.setattr(place, "_walk", overtaken)
+    assert reader.steps() == [2]
+
+
 def test_a_pinned_checkpoint_is_neither_dropped_nor_replaced(url):
     checkpointer = attempt(url, keep_last=1)
     checkpointer.save(1, state(1))
@@ -228,6 +260,16 @@ def test_a_damaged_record_costs_only_its_own_step_and_is_never_passed_over_as_th
     assert resumed.restore(state(0), 2 if rolled_back else None) == 2
     resumed.save(3, state(3))
     assert resumed.steps() == [1, 3]
+
+
+def test_a_folder_that_holds_a_checkpoint_in_another_way_is_not_an_empty_run(tmp_path):
+    attempt(tmp_path).save(1, state(1))
+    with pytest.raises(InvalidInput, match="is one step's folder"):
+        attempt(tmp_path / "step-000000001").restore(state(0))
+    (tmp_path / "dcp").mkdir()
+    (tmp_path / "dcp/.metadata").touch()
+    with pytest.raises(InvalidInput, match="stoker checkpoint import"):
+        attempt(tmp_path / "dcp").restore(state(0))
 
 
 @pytest.mark.parametrize("url", ["", "http://host/run", "s3:/bucket/run", "stoker:/runs/a", None])

@@ -1,12 +1,16 @@
 """Real ranks for tests: processes forked from one that has imported PyTorch, so that a gang starts at once."""
 
+import fcntl
 import multiprocessing
 import os
 import sys
+import termios
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
+
+from tests.support.stores import eventually
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["stoker.torch", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
@@ -75,5 +79,12 @@ def blocked(checkpointer):
     try:
         yield uploader
     finally:
-        if uploader.is_running():
+        with suppress(psutil.NoSuchProcess):
             uploader.resume()
+
+
+def kill_in_its_save(checkpointer):
+    """A blocked uploader, once the save has been sent to it. Any sooner, it would just be replaced."""
+    line = checkpointer._saver()._uploader._helper.line
+    eventually(lambda: any(fcntl.ioctl(line, termios.TIOCOUTQ, bytes(4))))
+    uploader_of(checkpointer).kill()

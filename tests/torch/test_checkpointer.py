@@ -1,4 +1,3 @@
-import fcntl
 import multiprocessing
 import os
 import pickle
@@ -6,7 +5,6 @@ import random
 import signal
 import subprocess
 import sys
-import termios
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -16,10 +14,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import StepLR
 
 from stoker import AccessDenied, InvalidInput, NotFound, OutcomeUnknown, Unavailable, connect
 from stoker.torch import Checkpointer
-from tests.support.gang import blocked, uploader_of
+from tests.support.gang import blocked, kill_in_its_save, uploader_of
 from tests.support.stores import Cluster, eventually, is_running
 
 pytestmark = pytest.mark.usefixtures("local")
@@ -129,11 +128,12 @@ def test_what_cannot_be_saved_is_named(value):
         ({"w": [torch.ones(2), torch.ones(2, device="meta")]}, "no dense memory"),
         ({"w": [torch.ones(2), torch.ones(1).expand(2)]}, "expanded"),
         ({"optimizer": torch.optim.SGD([torch.ones(1)])}, "is SGD, saved as Adam"),
+        ({"schedule": StepLR(torch.optim.SGD([torch.ones(1)]), 1)}, "is StepLR, saved as MultiStepLR"),
     ],
 )
 def test_what_would_load_as_something_else_is_refused(state, cause):
     checkpointer = Checkpointer(URL)
-    checkpointer.save(1, {"w": [torch.zeros(2), torch.ones(2)], "optimizer": torch.optim.Adam([torch.ones(1)])})
+    checkpointer.save(1, training(0) | {"w": [torch.zeros(2), torch.ones(2)]})
     with pytest.raises(InvalidInput, match=cause):
         checkpointer.restore(state, only=list(state))
 
@@ -203,7 +203,7 @@ def test_an_outage_is_not_taken_for_a_new_run(tmp_path):
 SCRIPT = """
 import os, signal, threading, torch
 from stoker.torch import Checkpointer
-from tests.support.gang import uploader_of
+from tests.support.gang import kill_in_its_save, uploader_of
 checkpointer = Checkpointer("stoker://runs/exp")
 checkpointer.save(10, {"w": torch.ones(3_000_000)}).wait()
 (uploader := uploader_of(checkpointer)).suspend()
@@ -217,7 +217,7 @@ checkpointer.save(20, {"w": torch.zeros(3_000_000)})
     [
         ("uploader.send_signal(signal.SIGTERM); threading.Timer(0.5, uploader.resume).start()", 0, 20),
         ("os.kill(os.getpid(), 9)", -9, 10),
-        ("threading.Timer(0.5, uploader.kill).start()", 1, 10),
+        ("kill_in_its_save(checkpointer)", 1, 10),
     ],
 )
 def test_a_script_that_ends_during_a_save(ending, status, latest):
@@ -230,10 +230,9 @@ def test_a_script_that_ends_during_a_save(ending, status, latest):
 
 def test_a_killed_uploader_costs_one_save():
     checkpointer = Checkpointer(URL)
-    with blocked(checkpointer) as uploader:
+    with blocked(checkpointer):
         save = checkpointer.save(1, {"w": torch.ones(2)})
-        eventually(lambda: has_unread_job(checkpointer))
-        uploader.kill()
+        kill_in_its_save(checkpointer)
     with pytest.raises(OutcomeUnknown, match="step 1 failed: its uploader was killed"):
         save.wait()
     checkpointer.save(2, {"w": torch.ones(2)})
@@ -241,11 +240,6 @@ def test_a_killed_uploader_costs_one_save():
     second = uploader_of(checkpointer)
     checkpointer.close()
     assert not is_running(second.pid)
-
-
-def has_unread_job(checkpointer):
-    line = checkpointer._saver()._uploader._helper.line
-    return int.from_bytes(fcntl.ioctl(line, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 def test_wrappers_and_the_order_of_parameters_do_not_matter():
@@ -310,12 +304,12 @@ def held_copy(checkpointer, monkeypatch):
 
 
 def test_an_overlapped_save_has_the_moment_of_the_call(monkeypatch):
-    state, checkpointer = training(0) | {"average": torch.zeros(2)}, Checkpointer(URL, overlap=True)
+    state, checkpointer = training(0) | {"average": nn.Linear(2, 2)}, Checkpointer(URL, overlap=True)
     train(state, 2)
     Checkpointer(URL + "-plain").save(2, state).wait()
     with held_copy(checkpointer, monkeypatch) as release:
         save = checkpointer.save(2, state)
-        state["average"] += 1
+        state["average"].weight.data += 1
         state["model"](torch.arange(5)).sum().backward()  # which moves the running statistics
         threading.Timer(0.2, release.set).start()
         state["optimizer"].step()
@@ -340,7 +334,18 @@ def test_the_guard_refuses_nan_and_infinity_and_keeps_the_last_good_state(dtype)
     for value, name in ((torch.nan, "NaN"), (-torch.nan, "NaN"), (-torch.inf, "infinity")):
         with pytest.raises(InvalidInput, match=rf"state\['w'\] holds {name}"):
             checkpointer.save(2, {"w": torch.cat([torch.zeros(2**20), torch.tensor([value])]).to(dtype)})
+    with pytest.raises(InvalidInput, match=r"running_var'\] holds infinity"):
+        (norm := nn.BatchNorm1d(1)).running_var.fill_(torch.inf)
+        checkpointer.save(2, {"norm": norm})
     assert checkpointer.steps() == [1]
+
+
+def test_a_copy_of_an_optimizers_state_is_pointed_out():
+    train(first := training(0), 1)
+    (checkpointer := Checkpointer(URL)).save(1, first)
+    with pytest.warns(UserWarning, match="the optimizer itself is not restored"):
+        checkpointer.restore(state := {"optimizer": training(1)["optimizer"].state_dict()}, only="optimizer")
+    assert state["optimizer"]["state"][0]["step"] == 1
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -352,6 +357,16 @@ def test_a_child_process_saves_through_its_own_uploader(start):
     child.join()
     checkpointer.save(3, {"w": torch.ones(2)})
     assert child.exitcode == 0 and checkpointer.steps() == [1, 2, 3]
+
+
+def test_a_failure_that_nobody_heard_fails_a_forked_worker(capfd):
+    checkpointer = Checkpointer(URL, require_finite=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=checkpointer.save, args=(1, {"w": torch.tensor(torch.nan)})
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 1 and "step 1 was not saved" in capfd.readouterr().err
 
 
 def save_and_close(checkpointer):

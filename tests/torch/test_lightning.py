@@ -19,9 +19,12 @@ from torch.utils.data import DataLoader
 
 import stoker
 from stoker import AccessDenied, Conflict, InvalidInput, NotFound
+from stoker.checkpoints.places import open_place
+from stoker.checkpoints.run import Run
+from stoker.checkpoints.tools.fork import fork
 from stoker.torch import Checkpointer
 from stoker.torch.lightning import CheckpointIO
-from tests.support.gang import blocked, on_ranks
+from tests.support.gang import blocked, kill_in_its_save, on_ranks
 
 pytestmark = [
     pytest.mark.usefixtures("local"),
@@ -129,13 +132,13 @@ def test_a_removal_waits_for_the_save_that_replaces_it(tmp_path, lands):
     io, weight = CheckpointIO(URL, tmp_path), torch.ones(1)
     io.save_checkpoint({"global_step": 1}, tmp_path / "old.ckpt")
     io.teardown()
-    with blocked(io._settled().checkpointer) as uploader:
+    with blocked(io._settled().checkpointer):
         io.save_checkpoint({"global_step": 2, "w": weight}, tmp_path / "new.ckpt")
         io.remove_checkpoint(tmp_path / "old.ckpt")
         weight += 1
         assert Checkpointer(URL).steps() == [1]
         if not lands:
-            uploader.kill()
+            kill_in_its_save(io._writing.get(None).checkpointer)
     if lands:
         io.teardown()
         assert io.load_checkpoint(tmp_path / "new.ckpt")["w"] == 1
@@ -144,7 +147,7 @@ def test_a_removal_waits_for_the_save_that_replaces_it(tmp_path, lands):
             io.teardown()
     assert Checkpointer(URL).steps() == [2 if lands else 1]
     CheckpointIO(URL, tmp_path)
-    assert [file.name for file in tmp_path.glob("*.ckpt")] == ["new.ckpt" if lands else "old.ckpt"]
+    assert {file.name for file in tmp_path.glob("*.ckpt")} == {"new.ckpt" if lands else "old.ckpt", "last.ckpt"}
 
 
 def test_an_older_attempt_removes_nothing(tmp_path):
@@ -179,3 +182,24 @@ def test_lightnings_own_file_is_read_and_other_paths_are_explained(tmp_path):
     assert io.load_checkpoint(handover) == {"w": 1}
     io.remove_checkpoint(handover)
     assert not handover.exists() and Checkpointer(URL).steps() == []
+
+
+@pytest.mark.parametrize("how", ["rollback", "fork"])
+def test_last_follows_a_rollback_or_a_fork(tmp_path, how):
+    saves = {"save_top_k": -1, "save_last": True}
+    fit(CheckpointIO(URL, tmp_path), whole := Model(), 3, saves=saves)
+    run, url = Run(open_place(URL)), URL if how == "rollback" else f"{URL}-fork"
+    if how == "rollback":
+        run.roll_back(4)
+    else:
+        with run.open_existing(4) as checkpoint:
+            fork(checkpoint, url)
+    for epochs in (2, 3):
+        fit(CheckpointIO(url, tmp_path), resumed := Model(seed=1), epochs, "last", saves)
+        assert resumed.losses == whole.losses[4 * epochs - 4 : 4 * epochs]
+
+
+def test_a_file_outside_the_folder_is_a_real_one(tmp_path):
+    with pytest.warns(UserWarning, match="written there, not to the run"):
+        CheckpointIO(URL, tmp_path / "notes").save_checkpoint({"w": 1}, tmp_path / "final.ckpt")
+    assert torch.load(tmp_path / "final.ckpt") == {"w": 1} and Checkpointer(URL).steps() == []

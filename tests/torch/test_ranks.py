@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -18,6 +19,7 @@ from stoker import AccessDenied, InvalidInput, StokerError, Unavailable
 from stoker.checkpoints.places import open_place
 from stoker.checkpoints.run import Run
 from stoker.torch import Checkpointer, PerRank
+from stoker.torch.restore import Restore
 from tests.support.gang import blocked, on_ranks, uploader_of
 from tests.support.stores import MiB
 
@@ -263,6 +265,59 @@ def restore_while_another_job_saves(rank):
 def test_the_latest_is_resolved_once_for_all_ranks():
     Checkpointer(URL).save(1, {"step": 1}).wait()
     assert on_ranks(2, restore_while_another_job_saves) == [[1, 2], [1, 2]]
+
+
+def restore_what_is_then_dropped(rank, url, step):
+    checkpointer, state = Checkpointer(url), {"w": torch.zeros(1)}
+    if rank:
+        dist.barrier()
+        Checkpointer(url, keep_last=1, world_size=1).save(step, {"w": torch.zeros(1)}).wait()
+        checkpointer.restore(state)
+        dist.barrier()
+    else:
+        read = Restore.read
+        Restore.read = lambda self: (dist.barrier(), dist.barrier(), read(self))
+        checkpointer.restore(state)
+    return state["w"].item()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_ranks_restore_one_checkpoint_though_it_is_dropped_or_replaced_between_them(url, step):
+    Checkpointer(url).save(1, {"w": torch.ones(1)}).wait()
+    assert on_ranks(2, restore_what_is_then_dropped, url, step) == [1, 1]
+
+
+def grown(rank):
+    if rank == 2:  # what two ranks left, and it is the first here
+        dist.distributed_c10d._get_default_store().set("stoker/launch", "oldx2")
+        dist.distributed_c10d._get_default_store().set(f"stoker/oldx2/1/restore/None/0/{URL}", "c0")
+        step = Checkpointer(URL).restore({})
+    dist.barrier()
+    return step if rank == 2 else Checkpointer(URL).restore({})
+
+
+def test_a_rank_that_is_new_after_a_restart_is_not_held_to_the_launch_before():
+    Checkpointer(URL).save(100, {}).wait()
+    assert on_ranks(3, grown) == [100] * 3
+
+
+def change_during_the_copy(rank):
+    state, checkpointer, changed = training("fsdp", 0), Checkpointer(URL, overlap=True), threading.Event()
+    copy = (saver := checkpointer._saver())._copy
+    saver._copy = lambda locals, *streams: (streams and changed.wait(), copy(locals, *streams))
+    save = checkpointer.save(1, state)
+    with torch.no_grad():
+        state["model"][1].weight.mul_(2)
+    changed.set()
+    with pytest.raises(InvalidInput, match="was changed while it was being copied"):
+        save.wait()
+    save = checkpointer.save(2, state)
+    step(state)
+    return save.wait().step
+
+
+def test_an_overlapped_save_notices_a_change_to_a_dtensor():
+    assert on_ranks(2, change_during_the_copy) == [2, 2]
 
 
 def after_a_restart(rank):

@@ -7,15 +7,16 @@ any other message, and all ranks end with the first.
 
 import re
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from stoker.checkpoints.places.base import Change, Place
-from stoker.errors import Failure, OutcomeUnknown, StokerError, Unavailable
+from stoker.checkpoints.places.base import Change, Entry, Place
+from stoker.errors import Conflict, Failure, OutcomeUnknown, StokerError, Unavailable
 
 M = TypeVar("M")
 A = TypeVar("A")
@@ -28,7 +29,7 @@ class Team(NamedTuple):
     rank: int = 0
     size: int = 1
     launch: str = "job"  # tells these ranks from those of another job, where that can be known
-    timeout_seconds: float = 600  # for the slowest of them
+    timeout_seconds: float = 600  # of silence from all that are still awaited
 
 
 class _Letter(msgspec.Struct, array_like=True):
@@ -63,7 +64,8 @@ class Meeting:
             return decide([make()])[0]
         self._round += 1
         try:
-            letter = _letter(make())
+            with self._at_work():
+                letter = _letter(make())
         except Exception as error:
             letter = _Letter(blame(self._team, error))
         answer = self._ask(letter, commits) if self._team.rank else self._answer(letter, decide, kinds[0])
@@ -73,7 +75,7 @@ class Meeting:
 
     def _ask(self, letter: _Letter, commits: bool) -> _Letter:
         sent, seen = None, set()
-        for names in self._looks():
+        for names in self._looks(1.25 * self._team.timeout_seconds):  # longer than rank 0, which can say who is late
             if sent and (key := self._key(f"answer-{self._team.rank}")) in names:
                 (answer,) = self._take([key])
                 return answer
@@ -95,7 +97,7 @@ class Meeting:
         missing = {self._key(f"from-{rank}"): rank for rank in range(1, self._team.size)}
         letters = {0: own}
         try:
-            for names in self._looks():
+            for names in self._looks(self._team.timeout_seconds):
                 if arrived := [key for key in missing if key in names]:
                     letters.update(zip(map(missing.pop, arrived), self._take(arrived), strict=True))
                 if not missing:
@@ -112,17 +114,41 @@ class Meeting:
         if not failure:
             try:
                 messages = [msgspec.msgpack.decode(letter.body, type=kind) for _, letter in sorted(letters.items())]
-                answers = [_letter(answer) for answer in decide(messages)]
+                with self._at_work():
+                    answers = [_letter(answer) for answer in decide(messages)]
             except Exception as error:
                 answers = [_Letter(blame(self._team, error))] * self._team.size
         self._send({f"answer-{rank}": answers[rank] for rank in letters if rank}, answers[0])
         return answers[0]
 
-    def _looks(self) -> Iterator[set[str]]:
-        deadline, pause = time.monotonic() + self._team.timeout_seconds, _FIRST_PAUSE_SECONDS
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """While this takes long, keep showing the others that it is slowness and not death."""
+        done, key = threading.Event(), f"{self._room}{self._team.rank}.busy"
+
+        def beat() -> None:
+            if not done.wait(self._team.timeout_seconds / 4):
+                while not done.is_set():
+                    with suppress(StokerError):
+                        self._place.apply(Change({key: b""}))
+                    done.wait(self._team.timeout_seconds / 4)
+                self._drop([key])
+
+        with suppress(RuntimeError):  # the interpreter is exiting
+            threading.Thread(target=beat, name="stoker-busy", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _looks(self, patience_seconds: float) -> Iterator[set[str]]:
+        heard, pause, beats = time.monotonic(), _FIRST_PAUSE_SECONDS, set[Entry]()
         while True:
-            late = time.monotonic() > deadline
-            yield {entry.key for entry in self._place.list(self._room)}
+            looked, entries = time.monotonic(), self._place.list(self._room)
+            if beats != (beats := {entry for entry in entries if entry.key.endswith(".busy")}):
+                heard = looked
+            late = looked > heard + patience_seconds
+            yield {entry.key for entry in entries}
             if late:
                 return
             self._pause(pause)
@@ -132,8 +158,11 @@ class Meeting:
     def _best_call(self, names: set[str]) -> str:
         pattern = re.compile(re.escape(self._room) + r"((\d+)-\w+)\.1\.call")
         calls = [(int(match[2]), match[1]) for match in map(pattern.fullmatch, names) if match]
-        ours = [call for call in calls if call[0] == self._generation]
-        return max(ours or [call for call in calls if call[0] > self._generation], default=(0, ""))[1]
+        if self._generation:  # it must not join the job that has taken its own job's place
+            if any(generation > self._generation for generation, _ in calls):
+                raise Conflict(f"a newer attempt has taken over {self._place.url}; end this job")
+            calls = [call for call in calls if call[0] == self._generation]
+        return max(calls, default=(0, ""))[1]
 
     def _send(self, letters: dict[str, _Letter], own: _Letter) -> None:
         try:

@@ -123,7 +123,10 @@ class Merge:
         if differing:
             self._differs(path, *differing[0])
         elif not Box.whole(first.shape).is_tiled_by(list(shards)):
-            self._problems.append(f"the shards of {path} on ranks {list(numbers)!s:.60} do not cover it exactly once")
+            raise InvalidInput(
+                f"the shards of {path} on ranks {list(numbers)!s:.60} do not cover it exactly once; "
+                "save on all the ranks that hold one"
+            )
         self._numbers[identity] = len(self._tensors)
         self._tensors.append(Tensor(path, first.dtype, first.item_bytes, first.shape, list(shards.values())))
         self.holders.append(list(holders.values()))

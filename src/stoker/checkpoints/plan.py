@@ -68,6 +68,10 @@ class Plan:
                 self._loads[rank] += size
                 run += size
 
+    def reused(self) -> list[Stored]:
+        """With their bases."""
+        return list({each for stored in self._reused.values() for each in (stored, stored.base) if each})
+
     def finish(self, written: Sequence[Written], versions: Sequence[bytes]) -> dict[str, Composition | None]:
         """Complete the manifest, and return its parts by name. `versions` are of the previous checkpoint's parts."""
         manifest = self.manifest

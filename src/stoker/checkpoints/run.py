@@ -9,21 +9,23 @@
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from stoker.checkpoints.checkpoint import Checkpoint
 from stoker.checkpoints.manifest import Record, seal, unseal
 from stoker.checkpoints.places.base import Change, Composition, Entry, Place
+from stoker.checkpoints.places.bucket import BucketPlace
 from stoker.checkpoints.retention import Retention
 from stoker.checkpoints.survey import Saved, Survey, attempt_key, step_folder
 from stoker.client.process import this_process
-from stoker.errors import AccessDenied, Conflict, Corrupt, NoSpace, NotFound, StokerError
+from stoker.errors import AccessDenied, Conflict, Corrupt, InvalidInput, NoSpace, NotFound, StokerError
 
 _LAPSE_SECONDS = 3600  # of a reader's mark that is not renewed, and of a message that nobody took
 _DELETES = 10_000  # in one change
 _TRIES = 10
+_TICK_SECONDS = 2  # of the coarsest clock that a place has
 
 
 class Begun(NamedTuple):
@@ -36,6 +38,19 @@ class Begun(NamedTuple):
     previous: Saved | None
 
 
+class Ticket(Struct):
+    """By which another process can read an open checkpoint."""
+
+    folder: str
+    record: Record
+    hold: bytes | None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        place, saved = checkpoint.place, checkpoint.saved
+        return cls(saved.folder, saved.record, place.hold if isinstance(place, BucketPlace) else None)
+
+
 class Run:
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -46,15 +61,19 @@ class Run:
         place, known = place or self.place, self._records
         for remaining in reversed(range(_TRIES)):
             survey = Survey(place.list())
-            # A plain place may show a rewritten record with the same size and time, so only versions are trusted.
-            records = {entry: known[entry] for entry in survey.records() if entry.version and entry in known}
+            records = {entry: known[entry] for entry in survey.records() if entry in known}
             try:
                 records |= self._read_records(place, [entry for entry in survey.records() if entry not in records])
                 break
             except NotFound:  # dropped since the listing
                 if not remaining:
                     raise
-        self._records = {entry: record for entry, record in records.items() if isinstance(record, Record)}
+        self._records = {
+            entry: record
+            for entry, record in records.items()
+            # With no version, a record that is rewritten soon enough would look the same.
+            if isinstance(record, Record) and (entry.version or entry.modified < survey.now - _TICK_SECONDS)
+        }
         survey.take(records, self.url)
         return survey
 
@@ -69,12 +88,24 @@ class Run:
         half = len(entries) // 2
         return self._read_records(place, entries[:half]) | self._read_records(place, entries[half:])
 
+    def checkpoints(self, place: Place | None = None) -> list[Saved]:
+        """In the order of their commits. A plain place's listing is not of one moment, and could miss both a
+        checkpoint that comes and the one that it drops; so there two in a row must agree."""
+        survey = self.survey(place)
+        for _ in range(0 if self.place.is_bucket else _TRIES):
+            earlier, survey = survey, self.survey(place)
+            if earlier.records() == survey.records() and earlier.begun == survey.begun:
+                break
+        if survey.foreign and not survey.saves:
+            raise InvalidInput(f"{self.url} {survey.foreign}")
+        return survey.checkpoints
+
     def steps(self) -> list[int]:
-        return [saved.record.step for saved in self.survey().checkpoints]
+        return [saved.record.step for saved in self.checkpoints()]
 
     def find(self, step: int | None, place: Place | None = None) -> Saved | None:
         """A step's checkpoint, or the latest if there is one."""
-        checkpoints = {saved.record.step: saved for saved in self.survey(place).checkpoints}
+        checkpoints = {saved.record.step: saved for saved in self.checkpoints(place)}
         if step is None:
             return next(reversed(checkpoints.values()), None)
         if step not in checkpoints:
@@ -91,6 +122,23 @@ class Run:
                         yield Checkpoint(place, saved)
                         return
             yield None
+
+    @contextmanager
+    def join(self, ticket: Ticket) -> Iterator[Checkpoint]:
+        """Open what another process has open, even if it has been dropped since."""
+        with ExitStack() as stack:
+            place = self.place
+            if isinstance(place, BucketPlace):
+                place = stack.enter_context(place.pinned(within=ticket.hold))
+            else:
+                stack.enter_context(_Reader(place, ticket.folder))
+            objects = Survey(place.list(ticket.folder)).folders[ticket.folder]
+            if "manifest" not in objects:
+                raise Conflict(
+                    f"another rank has restored step {ticket.record.step} of {self.url}, which another job has "
+                    "dropped or replaced since; restore again on all ranks"
+                )
+            yield Checkpoint(place, Saved(ticket.folder, ticket.record, objects))
 
     @contextmanager
     def open_existing(self, step: int | None) -> Iterator[Checkpoint]:
@@ -110,10 +158,7 @@ class Run:
     def begin(self, generation: int, step: int) -> Begun:
         """Fence older attempts, and clear away what their saves left unfinished."""
         survey = self._fence(generation)
-        if any(saved.pinned and saved.record.step == step for saved in survey.saves):
-            raise Conflict(
-                f"step {step} of {self.url} is pinned, so it is not replaced; unpin it, or fork into another run"
-            )
+        self._unpinned(survey, step)
         serial = _next_serial(survey, generation)
         self._sweep(survey, generation, serial)
         folder = f"{step_folder(step)}{generation}-{serial}-{secrets.token_hex(4)}/"
@@ -122,7 +167,7 @@ class Run:
     def commit(self, begun: Begun, record: Record, manifest: bytes, parts: Mapping[str, Composition | None]) -> None:
         """`parts` are by name: in a bucket what each is made of, and in a plain place None, as it is written."""
         folder, generation = begun.folder, begun.generation
-        conditions = self._unfenced(self.survey(), generation)
+        conditions = self._unfenced(survey := self.survey(), generation) | self._unpinned(survey, begun.step)
         puts = {f"{folder}manifest": manifest, f"{folder}record": seal(record)}
         if self.place.is_bucket:
             compositions = {folder + name: composition for name, composition in parts.items() if composition}
@@ -132,6 +177,7 @@ class Run:
             self.place.apply(Change({key: data}))
         try:
             self._unfenced(survey := self.survey(), generation)
+            self._unpinned(survey, begun.step, but=folder)
             if missing := {"manifest", *parts} - survey.folders[folder].keys():
                 raise Conflict(
                     f"{self._name(folder + min(missing))} was written but is not there; give all ranks one shared "
@@ -167,15 +213,16 @@ class Run:
     def pin(self, step: int | None, pinned: bool = True) -> int:
         """Keep a checkpoint whatever the retention, or stop doing so. Returns its step."""
         saved = self.existing(step)
-        mark, record = f"{saved.folder}pinned", saved.objects["record"]
-        if pinned:
-            self.place.apply(Change({mark: b""}, conditions={record.key: record.version}))
-            if any(entry.key == record.key for entry in self.place.list(saved.folder)):
-                return saved.record.step
-        self.place.apply(Change(deletes=[mark]))
-        if pinned:
-            raise NotFound(f"step {saved.record.step} of {self.url} has just been dropped; pin another")
-        return saved.record.step
+        step, record = saved.record.step, saved.objects["record"]
+        if not pinned:
+            self._delete([f"{each.folder}pinned" for each in self.survey().saves if each.record.step == step])
+            return step
+        with suppress(Conflict):
+            self.place.apply(Change({f"{saved.folder}pinned": b""}, conditions={record.key: record.version}))
+        if not any(each.folder == saved.folder and each.pinned for each in self.checkpoints()):
+            self._delete([f"{saved.folder}pinned"])
+            raise NotFound(f"step {step} of {self.url} has just been dropped or replaced; look at its steps again")
+        return step
 
     def roll_back(self, step: int) -> None:
         """Make a checkpoint the latest, and fence any job that is running. Later steps stay, as older checkpoints."""
@@ -217,6 +264,15 @@ class Run:
         if not (fence := survey.fences.get(generation)):
             raise Conflict(f"{self.url} was moved or deleted during the save; save again")
         return {fence.key: fence.version}
+
+    def _unpinned(self, survey: Survey, step: int, but: str = "") -> dict[str, None]:
+        """Likewise."""
+        replaced = [saved for saved in survey.saves if saved.record.step == step and saved.folder != but]
+        if any(saved.pinned for saved in replaced):
+            raise Conflict(
+                f"step {step} of {self.url} is pinned, so it is not replaced; unpin it, or fork into another run"
+            )
+        return {f"{saved.folder}pinned": None for saved in replaced}
 
     @contextmanager
     def explaining(self, generation: int) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A checkpoint on its way to the store. Its failure is always heard: at the next call, or else at exit."""
 
 import atexit
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -10,10 +11,12 @@ from contextlib import suppress
 from typing import Self
 
 from stoker.checkpoints.saving import Outcome
+from stoker.client.process import ProcessLocal
 from stoker.errors import StokerError
 
 _unheard: set["Save"] = set()  # this process's saves that are running, or have failed with nobody told
 os.register_at_fork(after_in_child=_unheard.clear)
+_at_child_exit: ProcessLocal[None] = ProcessLocal()
 
 
 class Save:
@@ -26,6 +29,7 @@ class Save:
         # Not Thread.join: once Ctrl-C has interrupted that, the thread passes for finished while it still runs.
         self._done = threading.Event()
         _unheard.add(self)
+        _at_child_exit.get(_register_in_child)
         if background:
             with suppress(RuntimeError):  # the interpreter is exiting
                 threading.Thread(target=self._run, args=(upload,), name="stoker-save", daemon=False).start()
@@ -94,3 +98,9 @@ def _fail_if_unheard() -> None:
             print(f"stoker: step {save.step} was not saved: {error!r}", file=sys.stderr, flush=True)
             sys.stdout.flush()
             os._exit(1)  # an exit handler has no other way to keep a scheduler from seeing success
+
+
+def _register_in_child() -> None:
+    """A process that multiprocessing has forked runs no exit handlers but its own."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _fail_if_unheard, exitpriority=0)

@@ -4,6 +4,7 @@ In a first round the ranks offer what they hold, as hashes, and rank 0 shares ou
 they write their parts, and rank 0 commits.
 """
 
+import random
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -13,7 +14,7 @@ from msgspec import Struct
 from stoker.checkpoints.checkpoint import Checkpoint
 from stoker.checkpoints.codec import Compression
 from stoker.checkpoints.holding import Holding
-from stoker.checkpoints.manifest import Contents, Record, seal
+from stoker.checkpoints.manifest import PIECE_BYTES, Contents, Record, Stored, seal
 from stoker.checkpoints.meeting import Meeting, Team
 from stoker.checkpoints.merge import Merge
 from stoker.checkpoints.part import Memory, Part, Share
@@ -21,13 +22,18 @@ from stoker.checkpoints.pieces import PieceReader
 from stoker.checkpoints.plan import Plan, Task, Written, part_name
 from stoker.checkpoints.retention import Retention
 from stoker.checkpoints.run import Begun, Run
-from stoker.errors import Corrupt, NotFound, StokerError
+from stoker.client.process import this_process
+from stoker.errors import Corrupt, NotFound, StokerError, Unavailable
+
+_CHECKED_PIECES = 64, 1024  # of those reused, a save reads a sixteenth; but no fewer and no more than so many
+_READ_PIECES = 32
 
 
 class Options(Struct, frozen=True):
     retention: Retention = Retention()
     compression: Compression | None = None
     require_finite: bool = False
+    incremental: bool = True
 
 
 class Job(Struct):
@@ -66,6 +72,7 @@ class _Saving:
         self._reading = stack.enter_context(ExitStack())
         self._part = Part(job.share, memory)
         self._sent = False
+        self._warnings: list[str] = []
 
     def perform(self, pause: Callable[[float], None]) -> Outcome:
         job = self._job
@@ -83,7 +90,8 @@ class _Saving:
         merge = Merge(offers)
         self._begun: Begun = self._run.begin(self._generation, self._job.step)
         self._stack.callback(self._abandon_unless_sent)
-        if self._run.place.is_bucket and self._begun.previous:  # in a plain place each stands alone
+        # In a plain place each checkpoint stands alone.
+        if self._job.options.incremental and self._run.place.is_bucket and self._begun.previous:
             with suppress(Corrupt, NotFound):
                 previous = self._reading.enter_context(self._run.open_existing(None))
                 objects = previous.saved.objects
@@ -91,6 +99,9 @@ class _Saving:
                     self._previous = previous
         manifest, bases = (self._previous.manifest, self._previous.parts) if self._previous else (None, [])
         self._plan = Plan(merge, manifest, delta=self._job.options.compression == "delta")
+        if self._previous and (error := _unreadable(self._previous, self._plan.reused())):
+            self._warnings.append(f"step {self._job.step} is written in full, since the one before is unsound: {error}")
+            self._plan = Plan(merge, None, delta=False)
         return [_Orders(self._generation, self._begun.folder, tasks, bases) for tasks in self._plan.tasks]
 
     def _write(self, orders: _Orders) -> Written:
@@ -129,8 +140,24 @@ class _Saving:
             self._run.tidy(begun.generation, job.options.retention)
         except StokerError as error:
             warnings.append(f"step {job.step} is saved, but older checkpoints could not be dropped: {error}")
-        return [Outcome(record, warnings)] * job.team.size
+        return [Outcome(record, self._warnings + warnings)] * job.team.size
 
     def _abandon_unless_sent(self) -> None:
         if not self._sent:
             self._run.abandon(self._begun)
+
+
+def _unreadable(previous: Checkpoint, reused: list[Stored]) -> StokerError | None:
+    """Read some of what is to be reused, so that damage is not handed on while memory has the good bytes."""
+    count = min(len(reused), max(_CHECKED_PIECES[0], min(len(reused) // 16, _CHECKED_PIECES[1])))
+    sample = random.SystemRandom().sample(reused, count)  # not from the generator that the script draws from
+    try:
+        for first in range(0, count, _READ_PIECES):
+            with this_process().buffers.borrow(_READ_PIECES * PIECE_BYTES) as scratch:
+                batch = enumerate(sample[first : first + _READ_PIECES])
+                previous.place.read_into(
+                    [(previous.parts[s.part], s.offset, scratch[at * PIECE_BYTES :][: s.length]) for at, s in batch]
+                )
+    except (Corrupt, Unavailable) as error:
+        return error
+    return None

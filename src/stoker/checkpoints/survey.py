@@ -17,6 +17,12 @@ from stoker.errors import Corrupt, InvalidInput
 _SAVE = re.compile(r"(step-\d{9,}/(\d+)-(\d+)-[0-9a-f]+/)((?:record|manifest|pinned|(?:part|reused|reader)-\w+).*)")
 _ATTEMPT = re.compile(r"attempts/(\d+)(\.fence)?")
 
+_FOREIGN = [  # none of which must pass for an empty run
+    (r"step-\d{9,}/record", "has checkpoint format 1, which is not supported; start another run"),
+    (r"(\d+-\d+-[0-9a-f]+/)?record", "is one step's folder; give the run, with that folder in it under its own name"),
+    (r"\.metadata", "is a checkpoint in DCP's own format; make a run of it with `stoker checkpoint import`"),
+]
+
 
 class Saved(NamedTuple):
     folder: str
@@ -47,6 +53,7 @@ class Survey:
         self.begun: dict[str, tuple[int, int]] = {}  # the generation and serial that each folder was made under
         self.attempts: dict[Entry, int] = {}
         self.fences: dict[int, Entry] = {}
+        self.foreign = ""  # what it is instead, if it holds a checkpoint in another way
         self.messages: list[Entry] = []
         self.now = 0.0  # by the place's clock, as near as its newest object tells
         self.saves: list[Saved] = []  # in the order of their commits
@@ -60,9 +67,8 @@ class Survey:
                     self.fences[int(match[1])] = entry
             elif entry.key.startswith("saving/"):
                 self.messages.append(entry)
-            elif re.fullmatch(r"step-\d{9,}/record", entry.key):  # which must not pass for an empty run
-                raise InvalidInput(f"{entry.key} has checkpoint format 1, which is not supported; start another run")
             else:
+                self.foreign = self.foreign or next((w for key, w in _FOREIGN if re.fullmatch(key, entry.key)), "")
                 continue
             self.now = max(self.now, entry.modified)
 

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, Self
 
+import msgspec
 import torch
 
 from stoker.checkpoints.holding import Holding
 from stoker.checkpoints.meeting import Team, blame
 from stoker.checkpoints.places import open_place
 from stoker.checkpoints.retention import Retention
-from stoker.checkpoints.run import Run
+from stoker.checkpoints.run import Run, Ticket
 from stoker.checkpoints.save import Save
 from stoker.checkpoints.saving import Job, Options
 from stoker.checkpoints.staging import default_budget
@@ -32,10 +33,11 @@ class Checkpointer:
 
     `keep_last`, `keep_every` and `keep_best` (a metric's name for its lowest value, or (name, "max")) say which
     checkpoints outlive a save; by default all do. `every` is a number of steps or a time such as "10m", for `due`.
-    `overlap` copies models and optimizers during the next forward and backward pass. `require_finite` refuses a
-    state that has NaN or infinity. A state larger than `staging_bytes` is not copied, so its save stalls to the end.
+    `overlap` copies what optimizers change during the next forward and backward pass. `require_finite` refuses a
+    state that has NaN or infinity. Without `incremental`, a save refers to no earlier one. A state larger than
+    `staging_bytes` is not copied, so its save stalls to the end.
 
-    All ranks make the same calls, and none waits for another but in `wait`, for up to `timeout_seconds`.
+    All ranks make the same calls, and none waits for another but in `wait`, until `timeout_seconds` of silence.
     A save that fails in the background raises from the next call. `store` defaults to `stoker.connect()`.
     """
 
@@ -49,6 +51,7 @@ class Checkpointer:
         compression: Literal["planes", "delta"] | None = None,
         *,
         overlap: bool = False,
+        incremental: bool = True,
         require_finite: bool = False,
         staging_bytes: int | None = None,
         rank: int | None = None,
@@ -60,7 +63,8 @@ class Checkpointer:
             raise InvalidInput(f"compression must be None, 'planes' or 'delta', not {compression!r:.60}")
         if not (isinstance(timeout_seconds, int | float) and timeout_seconds > 0):
             raise InvalidInput(f"timeout_seconds must be a positive number, not {timeout_seconds!r:.60}")
-        self._options = Options(Retention(keep_last, keep_every, keep_best), compression, bool(require_finite))
+        retention = Retention(keep_last, keep_every, keep_best)
+        self._options = Options(retention, compression, bool(require_finite), bool(incremental))
         self._interval, self._is_periodic = Interval(every), every is not None
         self._overlap, self._timeout_seconds = overlap, float(timeout_seconds)
         self._budget = default_budget() if staging_bytes is None else whole_number(staging_bytes, "staging_bytes", 0)
@@ -79,8 +83,8 @@ class Checkpointer:
     def save(self, step: int, state: Mapping[str, object], metrics: Mapping[str, Any] | None = None) -> Save:
         """Copy `state` and the random generators, after any earlier save has landed, and upload in the background.
 
-        On return everything in `state` may be changed again; with `overlap`, models and optimizers only by an
-        optimizer's step, or after `wait_for_copy`. `wait()` on the result returns once it is durable.
+        On return everything in `state` may be changed again; with `overlap`, what optimizers change only by
+        their step, or after `wait_for_copy`. `wait()` on the result returns once it is durable.
         """
         started = time.perf_counter()
         step = whole_number(step, "step", 0)
@@ -119,10 +123,11 @@ class Checkpointer:
         self._settle()
         with ExitStack() as stack:
             checkpoint = stack.enter_context(self._run.open(step))
-            if step is None:  # an older attempt may still be saving, so the ranks could each find another
-                ours = checkpoint.step if checkpoint else -1
-                if (agreed := self._agreed_latest(ours)) != ours:
-                    checkpoint = None if agreed < 0 else stack.enter_context(self._run.open(agreed))
+            ours = Ticket.of(checkpoint) if checkpoint else None
+            if (agreed := self._agreed(step, ours)) is None:
+                checkpoint = None
+            elif not ours or agreed.folder != ours.folder:
+                checkpoint = stack.enter_context(self._run.join(agreed))
             if checkpoint:
                 Restore(checkpoint, self._team()).into(state, names)
         if self._is_periodic or any(isinstance(value, torch.optim.Optimizer) for _, value in walk(state)):
@@ -159,10 +164,10 @@ class Checkpointer:
 
     def due(self, step: int) -> bool:
         """Whether it is time to save. All ranks get the same answer at the same call."""
-        self._settle(block=False)
         due = self._interval.due(step)
         if self._interval.by_time and (group := self._group_to_agree_in("every as a time")):
-            return group.latch(f"due/{self._run.url}", group.turns["saves", self._run.url], due)
+            due = group.latch(f"due/{self._run.url}", group.turns["saves", self._run.url], due)
+        self._settle(block=False)  # last, so that a rank which raises has still taken its turn
         return due
 
     def stop_requested(self) -> bool:
@@ -170,10 +175,10 @@ class Checkpointer:
 
         All ranks get the same answer at the same call.
         """
-        self._settle(block=False)
         requested = stop_signals.requested(self)
         if group := self._group_to_agree_in("stop_requested"):
-            return group.latch(f"stop/{self._run.url}", 0, requested)
+            requested = group.latch(f"stop/{self._run.url}", 0, requested)
+        self._settle(block=False)
         return requested
 
     def wait_for_copy(self) -> None:
@@ -221,12 +226,15 @@ class Checkpointer:
             )
         return group
 
-    def _agreed_latest(self, ours: int) -> int:
+    def _agreed(self, step: int | None, ours: Ticket | None) -> Ticket | None:
+        """What the first rank found. Another job may be saving, so each could find something else."""
         if not (group := self._group()):
             return ours
-        name = f"latest/{group.turns['saves', self._run.url]}/{self._run.url}"
+        name = f"restore/{step}/{group.turns['saves', self._run.url]}/{self._run.url}"
         group.turns[name] += 1
-        return int(group.first(f"{group.turns[name]}/{name}", str(ours)))
+        first = group.first(f"{group.turns[name]}/{name}", msgspec.msgpack.encode(ours).hex())
+        agreed: Ticket | None = msgspec.msgpack.decode(bytes.fromhex(first), type=Ticket | None)
+        return agreed
 
 
 def _as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -44,7 +44,8 @@ class Group:
     def __init__(self) -> None:
         self.turns: Counter[object] = Counter()  # how often this process has done what all ranks do equally often
         self._world = weakref.ref(dist.group.WORLD)
-        self._store, self._rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+        self._store = dist.distributed_c10d._get_default_store()
+        self._rank, self._size = world_ranks()
         self._process = secrets.token_hex(8)
         self._launch, self._checked = "", 0.0
         self._seen: dict[str, tuple[str, str]] = {}
@@ -60,13 +61,17 @@ class Group:
 
     def launch(self) -> str:
         """A name for these processes. Under torchrun the store outlives a restart, so the ranks sign in, and one
-        that finds its place taken begins a new launch, which the others then follow."""
+        that finds its place taken, or another number of ranks, begins a new launch, which the others then follow."""
         with self._reaching():
-            while (launch := self._swap("stoker/launch", "", secrets.token_hex(8))) != self._launch:
-                if self._swap(f"stoker/{launch}/rank/{self._rank}", "", self._process) == self._process:
+            while True:
+                fresh = f"{secrets.token_hex(8)}x{self._size}"
+                if (launch := self._swap("stoker/launch", "", fresh)) == self._launch:
+                    break
+                place = f"stoker/{launch}/rank/{self._rank}"
+                if launch.endswith(f"x{self._size}") and self._swap(place, "", self._process) == self._process:
                     self._launch = launch
                 else:
-                    self._swap("stoker/launch", launch, secrets.token_hex(8))
+                    self._swap("stoker/launch", launch, fresh)
         self._checked = time.monotonic()
         return launch
 

@@ -8,7 +8,9 @@
 """
 
 import os
+import re
 import secrets
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from msgspec import structs
 
 from stoker.checkpoints.manifest import Record
 from stoker.checkpoints.places import open_place
@@ -38,6 +41,7 @@ except ModuleNotFoundError as error:
 __all__ = ["CheckpointIO"]
 
 _FILE = "file:"  # before a name, among the metrics
+_LAST = re.compile(r"last(-v\d+)?\.ckpt")
 _NOTE = b"This stands for a Stoker checkpoint in "
 _HANDOVER = ".temp.ckpt"  # in which ddp_spawn passes the weights back to the script's process
 
@@ -92,8 +96,10 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         """On return everything in `checkpoint` may be changed again."""
         if storage_options is not None:
             raise InvalidInput("storage_options is not used; give the options to CheckpointIO")
-        if (file := _local(path)).name == _HANDOVER:
-            torch.save(checkpoint, file)
+        if not self._is_ours(file := _local(path)):
+            if file.name != _HANDOVER:
+                warnings.warn(f"{file} is outside {self.dirpath}, so it is written there, not to the run", stacklevel=1)
+            plugins.TorchCheckpointIO().save_checkpoint(checkpoint, file)
             return
         writing = self._settled()
         writing.failed = True
@@ -126,9 +132,9 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
 
     def remove_checkpoint(self, path: str | Path) -> None:
         """In the background, once the last save is durable; and never, if that has failed. A pinned one stays."""
-        if (file := _local(path)).name == _HANDOVER or _is_note(file):
+        if not self._is_ours(file := _local(path)) or _is_note(file):
             file.unlink(missing_ok=True)
-        if file.name != _HANDOVER:
+        if self._is_ours(file):
             self._drop_later(self._name(file))
 
     def teardown(self) -> None:
@@ -161,7 +167,16 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         self._run.tidy(ours[0] if ours else survey.fenced_by, _ByName(removed=name))
 
     def _records(self) -> dict[str, Record]:
-        return {name: saved.record for saved in self._run.survey().checkpoints if (name := _name_in(saved.record))}
+        """By name. After a rollback, a fork or an import, "last" is the run's latest, whatever that was called."""
+        records = [saved.record for saved in self._run.checkpoints()]
+        named = {name: record for record in records if (name := _name_in(record))}
+        lasts = [record.generation for name, record in named.items() if _LAST.fullmatch(name)]
+        if records and records[-1].generation > max(lasts, default=0):
+            named["last.ckpt"] = structs.replace(records[-1], time=1 + max(record.time for record in records))
+        return named
+
+    def _is_ours(self, file: Path) -> bool:
+        return file.is_relative_to(self.dirpath) and file.name != _HANDOVER
 
     def _name(self, file: Path) -> str:
         return str(file.relative_to(self.dirpath) if file.is_relative_to(self.dirpath) else file)
@@ -179,7 +194,7 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         draft = file.with_name(f".{secrets.token_hex(8)}")  # since all ranks of a host write it
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_NOTE + os.fsencode(self._run.url) + b"\n")
+            draft.write_bytes(_NOTE + os.fsencode(self._run.url) + b"; read it with CheckpointIO.load_checkpoint\n")
             os.utime(draft, None if time is None else (time, time))  # by which Lightning picks the last
             draft.replace(file)
         except OSError as error:

@@ -1,6 +1,7 @@
 """Putting a checkpoint back into a live state: first whether it fits and where each tensor goes, and then in place."""
 
 import copy
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from stoker.errors import InvalidInput, StokerError
 from stoker.torch import randomness
 from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, sharded
 from stoker.torch.state import (
+    OPTIMIZING,
     PerRank,
     framework_value,
     is_stateful,
@@ -101,6 +103,12 @@ class Restore:
             return self._tensor(current, saved, path)
         if strict and is_stateful(current):
             return self._stateful(current, saved, path)
+        if strict and _is_optimizers(current) and _is_optimizers(saved) and saved["state"] and not current["state"]:
+            warnings.warn(
+                f"{path} is a copy of an optimizer's state, so the optimizer itself is not restored; put the "
+                "optimizer in the state, or give it the copy with load_state_dict",
+                stacklevel=1,
+            )
         strict |= hasattr(current, "_metadata") and isinstance(current, OrderedDict)
         exact = strict and isinstance(current, Mapping | list | tuple) and _is_live(current)
         if isinstance(saved, Mapping) and (isinstance(current, Mapping) or not exact):
@@ -153,13 +161,14 @@ class Restore:
             return _AS_IT_IS
         if isinstance(current, torch.nn.Module):
             return self._module(unwrapped(current), saved, path)
+        kind, entry = type(current).__name__, self._manifest.optimizers.get(path)
+        if isinstance(current, OPTIMIZING) and entry and entry.kind != kind:
+            return self._problem(f"{path} is {kind}, saved as {entry.kind}")
         if isinstance(current, torch.optim.Optimizer):
-            kind, entry = type(current).__name__, self._manifest.optimizers.get(path)
-            usual = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
-            if entry.kind != kind if entry else not usual:
-                return self._problem(f"{path} is {kind}, saved as {entry.kind if entry else _describe(saved)}")
-            if usual:
+            if _is_optimizers(saved):
                 return self._optimizer(current, saved, path)
+            if not entry:
+                return self._misfit(current, saved, path)
         has_tensors = any(isinstance(value, Tensor) or value is _AS_IT_IS for _, value in walk(saved))
         return self.fit(current.state_dict() if has_tensors else None, saved, path, strict=False)
 
@@ -252,6 +261,10 @@ class Restore:
     def _problem(self, text: str) -> object:
         self._problems.append(text)
         return _AS_IT_IS
+
+
+def _is_optimizers(state: object) -> bool:
+    return isinstance(state, dict) and {"state", "param_groups"} <= state.keys()
 
 
 def _is_live(value: object) -> bool:

@@ -20,7 +20,7 @@ from stoker.checkpoints.save import Save
 from stoker.checkpoints.saving import Job, Outcome
 from stoker.checkpoints.staging import Staging
 from stoker.checkpoints.uploader import Uploader
-from stoker.errors import Failure, InvalidInput, from_os_error
+from stoker.errors import Failure, InvalidInput, Unavailable, from_os_error
 from stoker.torch.group import Group
 from stoker.torch.shards import bytes_between, memory_of
 from stoker.torch.state import Capture, Local
@@ -77,8 +77,9 @@ class Saver:
             self._reserve(capture)
         except OSError as error:
             raise from_os_error(error, f"get {capture.size:,} bytes of memory to copy the state into") from error
-        later = [local for local in capture.locals if overlap and local.steady]
-        self._copy([local for local in capture.locals if not (overlap and local.steady)])
+        stepped = capture.stepped() if overlap else set()
+        later = [local for local in capture.locals if local.address in stepped]
+        self._copy([local for local in capture.locals if local.address not in stepped])
         copy_later = self._copy_later(later) if later else None
 
         def upload() -> Outcome:
@@ -150,7 +151,8 @@ class Saver:
         if wanted != self._pinned_as:
             self._pinned.close()
             runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-            torch.cuda.check_error(runtime.cudaHostRegister(*wanted, 1))  # portable: for every device
+            if status := int(runtime.cudaHostRegister(*wanted, 1)):  # portable: for every device
+                raise Unavailable(f"cannot pin {wanted[1]:,} bytes (CUDA error {status}); pass staging_bytes=0")
             self._pinned.callback(lambda kept: runtime.cudaHostUnregister(wanted[0]), self._staging.memory)
             self._pinned_as = wanted
 
@@ -176,7 +178,7 @@ class Saver:
 
     def _copy_later(self, locals: list[Local]) -> Callable[[], None]:
         """Returns the copy for another thread to make. Every optimizer's next step waits for it."""
-        versions = [_version(local.tensor) for local in locals]
+        versions = list(map(_version, locals))
         streams = [torch.cuda.Stream(device) for device in _cuda_devices(locals)]  # type: ignore[no-untyped-call]
         for stream in streams:
             stream.wait_stream(torch.cuda.current_stream(stream.device))
@@ -187,10 +189,10 @@ class Saver:
 
         def copy() -> None:
             try:
+                if streams:  # a new thread is on GPU 0, where leaving a stream would cost each rank a context
+                    torch.cuda.set_device(streams[0].device)
                 self._copy(locals, streams)
-                changed = [
-                    each.path for each, was in zip(locals, versions, strict=True) if _version(each.tensor) != was
-                ]
+                changed = [each.path for each, was in zip(locals, versions, strict=True) if _version(each) != was]
             finally:
                 locals.clear()
                 self._copied.set()
@@ -208,8 +210,11 @@ def _launched(job: Job, notice: Notice) -> Job:
     return job
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _version(local: Local) -> int:
+    """A DTensor and its shard count their changes apart."""
+    return sum(
+        each._version for each in (local.tensor, local.whole) if torch.is_tensor(each) and not each.is_inference()
+    )
 
 
 def _cuda_devices(locals: Sequence[Local]) -> set[torch.device]:

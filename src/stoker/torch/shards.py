@@ -57,8 +57,10 @@ def sharded(tensor: Any, path: str) -> Sharded:
     else:
         box, local = Box.whole(tensor.shape), tensor
     subclassed = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if subclassed or local.layout is not torch.strided or local.is_quantized or local.is_nested or local.is_meta:
-        raise InvalidInput(f"{path} has no dense memory: it is sparse, quantized, nested or on meta; convert it")
+    if local.is_meta:
+        raise InvalidInput(f"{path} has no dense memory, being on meta; call to_empty on its module")
+    if subclassed or local.layout is not torch.strided or local.is_quantized or local.is_nested:
+        raise InvalidInput(f"{path} has no dense memory: it is sparse, quantized or nested; convert it")
     return Sharded(tensor.dtype, tuple(tensor.shape), [(box, local.detach())] if box.elements else [])
 
 

@@ -24,6 +24,8 @@ _WRAPPERS = "_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."
 _STATISTICS = "running_mean']", "running_var']", "num_batches_tracked']"  # buffers, even in a bare dict
 _ALIGNMENT = 4096
 
+OPTIMIZING = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler  # which would load one another's states
+
 
 @dataclass
 class PerRank(Generic[T]):
@@ -38,7 +40,7 @@ class Local(NamedTuple):
     tensor: torch.Tensor
     address: int  # in the staging memory
     path: str
-    steady: bool  # it changes only in an optimizer's step
+    whole: Any  # what it is a shard of
 
 
 def is_stateful(value: object) -> bool:
@@ -83,7 +85,7 @@ def parameter_paths(state: object) -> dict[int, str]:
     return paths
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: object) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
@@ -111,12 +113,11 @@ class Capture:
         self._tensors: list[Tensor] = []
         self._held: list[Sharded] = []
         self._numbers: dict[object, int] = {}
-        self._optimizers: dict[str, torch.optim.Optimizer] = {}
+        self._optimizers: dict[str, object] = {}
         self._data: list[tuple[str, str]] = []
         self._buffers: set[str] = set()  # paths
         self._may_be_infinite: set[int] = set()
-        self._steady: set[int] = set()
-        self._in_model = False
+        self._given: list[Any] = []  # each tensor, as the state has it
         generators = ["own", RANDOM, to_tree(randomness.get_state(), "the random state", self._node)]
         try:
             msgspec.msgpack.encode(tree := to_tree(dict(state), "state", self._node))
@@ -139,20 +140,31 @@ class Capture:
         self.size = 0
         self._lay_out()
 
+    def stepped(self) -> set[int]:
+        """The addresses of the optimizers' parameters and states, which are the only ones sure to wait for a step."""
+        tensors: list[Any] = [
+            getattr(tensor, "_local_tensor", tensor)
+            for optimizer in self._optimizers.values()
+            for parameter in parameters_of(optimizer)
+            for tensor in (parameter, *getattr(optimizer, "state", {}).get(parameter, {}).values())
+            if isinstance(tensor, torch.Tensor) and parameter.requires_grad
+        ]
+        memory = {(tensor.device, tensor.data_ptr()) for tensor in tensors}
+        return {each.address for each in self.locals if (each.tensor.device, each.tensor.data_ptr()) in memory}
+
     def _lay_out(self) -> None:
         """With no gaps, so that a part is long runs; and the roundest sizes first, so that each is aligned."""
         shards = [(n, s, tensor) for n, held in enumerate(self._held) for s, (_, tensor) in enumerate(held.boxes)]
         for number, index, tensor in sorted(shards, key=lambda s: -min(s[2].nbytes & -s[2].nbytes, _ALIGNMENT)):
             self.share.addresses[number][index] = self.size
-            self.locals.append(Local(tensor, self.size, self._tensors[number].path, number in self._steady))
+            self.locals.append(Local(tensor, self.size, self._tensors[number].path, self._given[number]))
             self.size += tensor.nbytes
 
     def _node(self, value: Any, path: str) -> Node | None:
         if isinstance(value, torch.Tensor | Sharded):
             number = self._add(value, path)
             if path in self._buffers or path.endswith(_STATISTICS):
-                self._may_be_infinite.add(number)
-                self._steady.discard(number)
+                self._may_be_infinite.update(() if path.endswith(_STATISTICS) else [number])
                 return ["own", LOCAL, ["tensor", number]]
             return ["tensor", number]
         if (
@@ -185,12 +197,9 @@ class Capture:
             self._buffers |= {f"{path}[{plain_name(n)!r}]" for n, _ in module.named_buffers(remove_duplicate=False)}
         else:
             state = value.state_dict()
-        if isinstance(value, torch.optim.Optimizer):
+        if isinstance(value, OPTIMIZING):
             self._optimizers[path] = value
-        outer, self._in_model = self._in_model, isinstance(value, torch.nn.Module | torch.optim.Optimizer)
-        node = to_tree(state, path, self._node)
-        self._in_model = outer
-        return node
+        return to_tree(state, path, self._node)
 
     def _add(self, value: torch.Tensor | Sharded, path: str) -> int:
         held = sharded(value, path)
@@ -199,8 +208,7 @@ class Capture:
             shards = [Shard(box, []) for box, _ in held.boxes]
             self._tensors.append(Tensor(path, name_of(held.dtype), held.dtype.itemsize, held.shape, shards))
             self._held.append(held)
-            if self._in_model and not path.endswith("_extra_state']") and "['param_groups']" not in path:
-                self._steady.add(number)
+            self._given.append(value)
         return number
 
 

@@ -80,13 +80,19 @@ class BucketPlace(Place):
                 upload.abort()
 
     @contextmanager
-    def pinned(self) -> Iterator[Self]:
-        try:
-            view = self._view.pin(self._prefix)
-        except NoSpace:  # a full store must still give its checkpoints back
-            view = self._view
+    def pinned(self, within: bytes | None = None) -> Iterator[Self]:
+        """`within` is another process's `hold`, whose moment is taken if it still stands."""
+        view = self._view
+        for outer in [View(view.name, view._access, within)] * bool(within) + [view]:
+            with suppress(NotFound, NoSpace):  # a full store must still give its checkpoints back
+                view = outer.pin(self._prefix)
+                break
         with view:
             yield type(self)(self.store, self.location, view)
+
+    @property
+    def hold(self) -> bytes | None:
+        return self._view._hold
 
     def copy_from(self, other: Place, keys: Mapping[str, str]) -> bool:
         if not (isinstance(other, BucketPlace) and other.home() == self.home()):

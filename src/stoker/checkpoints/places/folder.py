@@ -1,6 +1,7 @@
 """A run in a plain folder, which hosts may share through a network file system."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from stoker.errors import Conflict, Corrupt, from_os_error
 
 _READ_BYTES = 16 * 2**20  # for one task, so that two threads share a large range
 _TRIES = 5
+_OURS = re.compile(r"step-\d+|attempts|saving|\d+-\d+-[0-9a-f]+")
 
 
 class FolderPlace(Place):
@@ -105,7 +107,7 @@ class FolderPlace(Place):
             with suppress(FileNotFoundError):
                 if not entry.is_dir():
                     yield Entry(prefix + entry.name, (status := entry.stat()).st_size, status.st_mtime)
-                elif prefix.count("/") < 2 and (prefix or entry.name.startswith(("step-", "attempts", "saving"))):
+                elif prefix.count("/") < 2 and (prefix or _OURS.fullmatch(entry.name)):
                     yield from self._walk(f"{prefix}{entry.name}/")  # not a user's logs, or a loop of links
 
     def _get(self, key: str) -> bytes:

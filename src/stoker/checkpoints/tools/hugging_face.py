@@ -101,6 +101,9 @@ def _weights_entry(checkpoint: Checkpoint, state: Mapping[str, Any]) -> str | No
             return usual
     if len(names) > 1:
         raise InvalidInput(f"step {checkpoint.step} has weights in each of {names!s:.200}; choose one with --only")
+    if names and any(isinstance(value, Mapping) and "param_groups" in value for value in state[names[0]].values()):
+        inner = _weights_entry(checkpoint, state[names[0]])  # a wrapper around a model and its optimizer
+        return f"{names[0]}.{inner}" if inner else names[0]
     return next(iter(names), None)
 
 
