@@ -112,7 +112,10 @@ def test_the_entry_to_export_is_never_guessed(cli, out):
     assert "['teacher', 'student']; choose one" in cli.failure("export", RUN, out)
     assert "one of ['teacher', 'student']" in cli.failure("export", RUN, out, "--only=model")
     assert "must be a number of bytes" in cli.failure("export", RUN, out, "--max-shard-size=big")
-    cli("export", RUN, out, "--only=student.inner", "--dtype=bfloat16")
+    save(RUN, 0, {"app": {"net": {"w": torch.ones(1)}, "optim": {"state": {0: torch.ones(1)}, "param_groups": []}}})
+    cli("export", RUN, out / "wrapped.safetensors")
+    assert list(safetensors.torch.load_file(out / "wrapped.safetensors")) == ["w"]
+    cli("export", RUN, out, "--step=1", "--only=student.inner", "--dtype=bfloat16")
     assert_same(
         safetensors.torch.load_file(out / "model.safetensors"), {"w": torch.zeros(2).bfloat16(), "n": torch.arange(2)}
     )
