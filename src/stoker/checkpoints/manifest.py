@@ -18,12 +18,12 @@ PIECE_BYTES = 2**20  # the unit that is hashed, shared and compressed
 HASH_BYTES = 16
 
 
-class Shard(Struct, array_like=True):
+class Shard(Struct, array_like=True, gc=False):
     box: Box
     pieces: list[bytes]  # the BLAKE3 hash of each MiB of its bytes
 
 
-class Tensor(Struct, array_like=True):
+class Tensor(Struct, array_like=True, gc=False):
     path: str  # the first that it has in the state
     dtype: str  # PyTorch's name for it
     item_bytes: int

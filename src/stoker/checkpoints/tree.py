@@ -10,7 +10,7 @@ from stoker.errors import InvalidInput
 # None, a bool, int, float, str or bytes stands for itself. Anything else is a list that starts with its kind.
 Node = Any
 
-_SCALARS = (type(None), bool, float, str, bytes)
+_SCALARS = {type(None), bool, float, str, bytes}
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 MAPPINGS = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
 
@@ -29,12 +29,15 @@ def to_tree(value: object, path: str, special: Callable[[object, str], Node | No
     if (node := special(value, path)) is not None:
         return node
     if isinstance(value, Mapping):
-        name = next((name for name, kind in MAPPINGS.items() if isinstance(value, kind)), "dict")
+        name = "Counter" if isinstance(value, Counter) else "OrderedDict" if isinstance(value, OrderedDict) else "dict"
         items = [[to_tree(k, path, special), to_tree(v, f"{path}[{k!r}]", special)] for k, v in value.items()]
         return [name, items, to_tree(getattr(value, "_metadata", None), path, special)]  # a module's versions
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            nodes = [to_tree(item, f"{path}[{at}]", special) for at, item in enumerate(value)]
+            nodes = [
+                item if type(item) is int and 0 <= item < 2**64 else to_tree(item, f"{path}[{at}]", special)
+                for at, item in enumerate(value)
+            ]
             return [name, sorted(nodes, key=repr) if name.endswith("set") else nodes]  # the same on every rank
     if isinstance(value, PurePath):
         return ["path", str(value)]

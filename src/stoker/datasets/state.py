@@ -44,7 +44,7 @@ class State(Sources, kw_only=True):
 
 def is_state(value: object) -> bool:
     """Whether a value is a loader's state, wherever a script has put that."""
-    return isinstance(value, Mapping) and all(name in value for name in ("order", "dataset", "epoch", "position"))
+    return isinstance(value, Mapping) and "order" in value and all(n in value for n in ("dataset", "epoch", "position"))
 
 
 def sources_of(data: Data) -> Sources:

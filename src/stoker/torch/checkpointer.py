@@ -1,9 +1,10 @@
 """Checkpoints that stall training only for a copy in memory, and are whole or absent."""
 
+import gc
 import os
 import time
-from collections.abc import Iterable, Mapping, MutableMapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal, Self
 
 import msgspec
@@ -95,7 +96,8 @@ class Checkpointer:
         try:
             self._settle()
             _check_state(state, Mapping)
-            numbers, capture = _as_floats(metrics), Capture(state)
+            with _collector_paused():
+                numbers, capture = _as_floats(metrics), Capture(state)
             self._holding.prepare(capture.share.contents.data)
             self._generation = saver.generation or self._generation
             job = Job(step, capture.share, numbers, self._options, team, self._generation)
@@ -235,6 +237,18 @@ class Checkpointer:
         first = group.first(f"{group.turns[name]}/{name}", msgspec.msgpack.encode(ours).hex())
         agreed: Ticket | None = msgspec.msgpack.decode(bytes.fromhex(first), type=Ticket | None)
         return agreed
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A tree's many small lists would bring on Python's full collections, each longer than the copy of a GiB."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:

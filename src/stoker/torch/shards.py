@@ -18,7 +18,7 @@ S = TypeVar("S")
 _SLAB_BYTES = 64 * 2**20
 
 
-@dataclass
+@dataclass(slots=True)
 class Sharded:
     """A tensor of which this rank holds some boxes, or none. A state may have one wherever it may have a tensor."""
 
@@ -44,6 +44,9 @@ def is_dtensor(value: object) -> bool:
 
 def sharded(tensor: Any, path: str) -> Sharded:
     """Any tensor, as boxes of plain tensors over the same memory."""
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not _is_odd(tensor):  # as most are
+        box = _whole(tensor.shape)
+        return Sharded(tensor.dtype, box.shape, [(box, tensor)] if tensor.numel() else [])
     if isinstance(tensor, Sharded):
         return tensor
     if is_dtensor(tensor):
@@ -62,6 +65,13 @@ def sharded(tensor: Any, path: str) -> Sharded:
     if subclassed or local.layout is not torch.strided or local.is_quantized or local.is_nested:
         raise InvalidInput(f"{path} has no dense memory: it is sparse, quantized or nested; convert it")
     return Sharded(tensor.dtype, tuple(tensor.shape), [(box, local.detach())] if box.elements else [])
+
+
+def _is_odd(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or tensor.is_meta or tensor.is_quantized or tensor.is_nested
+
+
+_whole = functools.lru_cache(4096)(Box.whole)
 
 
 @functools.lru_cache(4096)

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _WRAPPERS = "_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."
 _STATISTICS = "running_mean']", "running_var']", "num_batches_tracked']"  # buffers, even in a bare dict
 _ALIGNMENT = 4096
+_TENSORS = torch.Tensor, Sharded
 
 OPTIMIZING = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler  # which would load one another's states
 
@@ -154,19 +155,21 @@ class Capture:
 
     def _lay_out(self) -> None:
         """With no gaps, so that a part is long runs; and the roundest sizes first, so that each is aligned."""
-        shards = [(n, s, tensor) for n, held in enumerate(self._held) for s, (_, tensor) in enumerate(held.boxes)]
-        for number, index, tensor in sorted(shards, key=lambda s: -min(s[2].nbytes & -s[2].nbytes, _ALIGNMENT)):
+        shards = [(t.nbytes, n, s, t) for n, held in enumerate(self._held) for s, (_, t) in enumerate(held.boxes)]
+        for size, number, index, tensor in sorted(shards, key=lambda s: -min(s[0] & -s[0], _ALIGNMENT)):
             self.share.addresses[number][index] = self.size
             self.locals.append(Local(tensor, self.size, self._tensors[number].path, self._given[number]))
-            self.size += tensor.nbytes
+            self.size += size
 
     def _node(self, value: Any, path: str) -> Node | None:
-        if isinstance(value, torch.Tensor | Sharded):
+        if isinstance(value, _TENSORS):
             number = self._add(value, path)
             if path in self._buffers or path.endswith(_STATISTICS):
                 self._may_be_infinite.update(() if path.endswith(_STATISTICS) else [number])
                 return ["own", LOCAL, ["tensor", number]]
             return ["tensor", number]
+        if type(value) is dict and not is_state(value):
+            return None
         if (
             type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
         ) and value.dtype.kind in "biufcSUmM":
