@@ -22,6 +22,7 @@ from torch import nn
 
 import stoker
 from benchmarks import servers
+from benchmarks.peers import disk_allows
 from benchmarks.report import number, print_table, verdict
 from stoker.torch import Checkpointer
 
@@ -119,6 +120,12 @@ def _s3_options(location: str) -> dict[str, Any]:
     return {"region": "us-east-1", "s3client_config": S3ClientConfig(force_path_style=True)}
 
 
+def the_disk(training: Training, folder: str) -> Figures:
+    """The least that a save at 4+2 could take."""
+    size = sum(tensor.nbytes for tensor in training.tensors())
+    return {"durable": size / 1e6 / disk_allows(Path(folder), size)}
+
+
 def connector(training: Training, location: str) -> Figures:
     from s3torchconnector import S3Checkpoint
 
@@ -214,7 +221,12 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Figures]:
         )
         plain = str(folder / "dcp")
         groups: list[dict[str, tuple[Any, ...]]] = [
-            {"served": (ours, served), "connector": (connector, minio), "connector dcp": (connector_dcp, minio)},
+            {
+                "served": (ours, served),
+                "disk": (the_disk, str(folder)),
+                "connector": (connector, minio),
+                "connector dcp": (connector_dcp, minio),
+            },
             {
                 "embedded": (ours, str(folder / "embedded")),
                 "dcp": (stock_dcp, plain),
@@ -266,6 +278,7 @@ def report(results: dict[str, Figures]) -> None:
     }
     works = "durable", "cold restore", "warm restore"
     print_table(["Seconds", *works], [[names[s], *(number(results[s][work]) for work in works)] for s in names])
+    print(f"The disk alone takes {results['disk']['durable']:.2f} s to write and sync so many bytes at 4+2.")
     for side, peers, least in (("served", ("connector", "connector dcp"), 3), ("embedded", ("dcp",), 1)):
         for work in works:
             ratio = min(results[peer][work] for peer in peers) / results[side][work]

@@ -47,6 +47,10 @@ class Uploader:
             self._helper = Helper(_serve, self._place, self._staging.fileno(), socket.SOCK_STREAM)
         return self._helper
 
+    def prepare(self) -> None:
+        """Have it map the staging memory before the first save."""
+        _send(self.start().line, _Request(self._staging.size))
+
     def save(self, job: Job, others_failure: Callable[[], Failure | None]) -> Outcome:
         line, told = self.start().line, False
         try:
@@ -83,12 +87,13 @@ def _serve(place: Place, line: socket.socket, memory_fd: int) -> None:
             raise failure.error()
 
     while True:
-        if not (job := (request := _receive(line, _Request)).job):
+        request = _receive(line, _Request)
+        staging.reserve(request.size)
+        staging.touch()
+        if not (job := request.job):
             continue
         reply = _Reply(None, None, {})
         try:
-            staging.reserve(request.size)
-            staging.touch()
             reply.outcome = save(run, job, lambda start, stop: [staging.memory[start:stop]], pause)
             if counters := place.counters():
                 totals = counters.totals()

@@ -211,7 +211,7 @@ class Packer:
                 this_process().buffers.give(buffer)
 
     def _launch(self, data: memoryview, buffer: memoryview | None) -> None:
-        self._land(_BLOCKS_IN_FLIGHT - 1)
+        self._land(_BLOCKS_IN_FLIGHT * (1 if buffer else 2) - 1)  # the caller's own bytes take no memory of ours
         block = self._next_block(len(data))
         self._flying.append(this_process().workers.submit(lambda: self._store(data, buffer, block)))
         unparted = self._starts[-1] - self._starts[self._parts]

@@ -67,7 +67,7 @@ class Saver:
         if 0 < size <= self._budget_bytes and not (self.pending and not self.pending.done()):
             with suppress(OSError, RuntimeError):  # the save itself will meet that, and report it
                 self._staging.reserve(size)
-                self._uploader.start()
+                self._uploader.prepare()
                 threading.Thread(target=self._staging.touch, name="stoker-touch", daemon=True).start()
 
     def start(self, capture: Capture, job: Job, notice: Notice, *, overlap: bool) -> Save:

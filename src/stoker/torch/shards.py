@@ -45,8 +45,8 @@ def is_dtensor(value: object) -> bool:
 def sharded(tensor: Any, path: str) -> Sharded:
     """Any tensor, as boxes of plain tensors over the same memory."""
     if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not _is_odd(tensor):  # as most are
-        box = _whole(tensor.shape)
-        return Sharded(tensor.dtype, box.shape, [(box, tensor)] if tensor.numel() else [])
+        whole = _whole(tensor.shape)
+        return Sharded(tensor.dtype, whole.shape, [(whole, tensor)] if tensor.numel() else [])
     if isinstance(tensor, Sharded):
         return tensor
     if is_dtensor(tensor):

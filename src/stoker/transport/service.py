@@ -1,7 +1,7 @@
 """What a service is, and what a call to one is, however it travels."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args
 
@@ -38,8 +38,8 @@ class OpenFile:
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
-    def __del__(self) -> None:
-        os.close(self.fd)
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # bound now: at exit `os` may be gone
+        close(self.fd)
 
 
 class DirectFile(OpenFile):
