@@ -212,40 +212,35 @@ def turn(side: Callable[..., Figures], size: int, *where: str) -> Figures:
     return side(training, *where)
 
 
-def measure(options: argparse.Namespace, folder: Path) -> dict[str, Figures]:
+GROUPS: list[dict[str, tuple[Any, ...]]] = [  # of sides that take turns, each with the places that it needs
+    {
+        "served": (ours, "stoker"),
+        "disk": (the_disk, "folder"),
+        "connector": (connector, "minio"),
+        "connector dcp": (connector_dcp, "minio"),
+    },
+    {"embedded": (ours, "embedded"), "dcp": (stock_dcp, "folder"), "fsspec": (through_fsspec, "stoker")},
+    {"beside": (beside_training, "stoker", "folder"), "first": (first_saves, "stoker")},
+]
+
+
+def measure(sides: dict[str, tuple[Any, ...]], options: argparse.Namespace) -> dict[str, Figures]:
+    """Nothing is deleted until all rounds are over, since a deleted file's blocks would be cheaper to write again."""
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
-        served, minio = (
-            stack.enter_context(start(folder / start.__name__)).location
-            for start in (servers.served_stoker, servers.minio)
-        )
-        plain = str(folder / "dcp")
-        groups: list[dict[str, tuple[Any, ...]]] = [
-            {
-                "served": (ours, served),
-                "disk": (the_disk, str(folder)),
-                "connector": (connector, minio),
-                "connector dcp": (connector_dcp, minio),
-            },
-            {
-                "embedded": (ours, str(folder / "embedded")),
-                "dcp": (stock_dcp, plain),
-                "fsspec": (through_fsspec, served),
-            },
-            {"beside": (beside_training, served, plain), "first": (first_saves, served)},
-        ]
-        for sides in groups:
-            with ExitStack() as group:
-                spawn = multiprocessing.get_context("spawn")
-                names = [name for name in sides if name in (options.only or sides)]
-                processes = {name: group.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-                for round in range(options.rounds + 1):  # the first is not counted, on any side
-                    for name in names[round % 2 :] + names[: round % 2]:
-                        side, *where = sides[name]
-                        figures = processes[name].submit(turn, side, options.bytes, *where).result()
-                        print(f"round {round}: {name}:", {k: f"{v:.3f}" for k, v in figures.items()}, file=sys.stderr)
-                        for work, seconds in figures.items() if round else ():
-                            results[name][work].append(seconds)
+        os.environ[FOLDER] = folder = stack.enter_context(tempfile.TemporaryDirectory(None, "stoker-", options.folder))
+        places = {"folder": folder, "embedded": f"{folder}/embedded"}
+        for name, start in (("stoker", servers.served_stoker), ("minio", servers.minio)):
+            places[name] = stack.enter_context(start(Path(folder, name))).location
+        spawn, names = multiprocessing.get_context("spawn"), list(sides)
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        for round in range(options.rounds + 1):  # the first is not counted, on any side
+            for name in names[round % len(names) :] + names[: round % len(names)]:
+                side, *where = sides[name]
+                figures = processes[name].submit(turn, side, options.bytes, *map(places.get, where)).result()
+                print(f"round {round}: {name}:", {k: f"{v:.3f}" for k, v in figures.items()}, file=sys.stderr)
+                for work, seconds in figures.items() if round else ():
+                    results[name][work].append(seconds)
     return {name: {work: statistics.median(each) for work, each in works.items()} for name, works in results.items()}
 
 
@@ -287,16 +282,11 @@ def report(results: dict[str, Figures]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="each takes 7 times the state's size of disk")
     parser.add_argument("--bytes", type=int, default=2**30)
-    parser.add_argument("--only", nargs="*", help="some of the sides, by their names in the log; makes no report")
     parser.add_argument("--folder", help="on the disk to measure; the default is the temporary folder")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="stoker-bench-", dir=options.folder) as folder:
-        os.environ[FOLDER] = folder
-        results = measure(options, Path(folder))
-    if not options.only:
-        report(results)
+    report({name: figures for sides in GROUPS for name, figures in measure(sides, options).items()})
 
 
 if __name__ == "__main__":
