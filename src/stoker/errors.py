@@ -1,6 +1,7 @@
 """The one error tree. A message names the cause and, where there is one, the fix."""
 
 import errno
+from collections.abc import Sequence
 from typing import Self
 
 import msgspec
@@ -71,6 +72,11 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
     def error(self) -> StokerError:
         kind = globals().get(self.kind)
         return (kind if isinstance(kind, type) and issubclass(kind, StokerError) else StokerError)(self.message)
+
+
+def listed(problems: Sequence[str], most: int = 20) -> str:
+    """Several problems in one message."""
+    return "; ".join(problems[:most]) + (f"; and {len(problems) - most} more" if len(problems) > most else "")
 
 
 def missing_extra(error: ImportError, extra: str) -> ImportError:

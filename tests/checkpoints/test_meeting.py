@@ -1,14 +1,19 @@
 """Ranks that talk through a place in which dead attempts have left their messages."""
 
+import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
-from stoker import Conflict
+from stoker import Conflict, Unavailable
+from stoker.checkpoints import meeting
 from stoker.checkpoints.meeting import Meeting, Team
 from stoker.checkpoints.places import open_place
+from tests.support.stores import eventually
 
 
 @pytest.mark.parametrize("dead_generation", [1, 2])
@@ -42,11 +47,35 @@ def test_a_rank_that_outlives_its_job_does_not_join_the_next(tmp_path):
     assert len(place.list("saving/")) == 1
 
 
-@pytest.mark.parametrize("slow", [0, 1])
-def test_a_rank_that_is_slow_is_not_taken_for_dead(tmp_path, slow):
-    def take_part(rank):
-        (meeting := Meeting(open_place(tmp_path), Team(rank, 2, timeout_seconds=2), 7, 1, time.sleep)).open()
-        return meeting.round(lambda: time.sleep(3 * (rank == slow)) or rank, lambda ranks: ranks[::-1], (int, int))
+@pytest.mark.parametrize("stuck", [False, True])
+def test_a_rank_that_is_slow_is_waited_for_and_one_that_is_stuck_is_not(tmp_path, monkeypatch, stuck):
+    """Rank 0's clock goes on by most of its patience after each sign of life."""
+    place, work, finish = open_place(tmp_path), itertools.count(), threading.Event()
+    clock, signs = SimpleNamespace(monotonic=lambda: len(signs) * 0.75, time_ns=time.time_ns), []
 
+    def pause(seconds):
+        if not stuck and len(signs) < 3:
+            eventually(lambda: [e for e in place.list("saving/") if e.key.endswith("busy") and e not in signs])
+            signs.extend(entry for entry in place.list("saving/") if entry.key.endswith("busy"))
+        elif stuck:
+            signs.append(time.sleep(0.3))
+        else:
+            finish.set()
+
+    monkeypatch.setattr(meeting, "time", clock)
+    leader, follower = (
+        Meeting(place, Team(0, 2, "job", 1), 7, 1, pause),
+        Meeting(place, Team(1, 2, "job", 1), 7, 1, give_up),
+    )
+    leader.open()
     with ThreadPoolExecutor() as threads:
-        assert list(threads.map(take_part, range(2))) == [1, 0]
+        threads.submit(follower.round, finish.wait, list, (bool, bool), progress=int if stuck else work.__next__)
+        try:
+            with pytest.raises(Unavailable, match=r"ranks \[1\] have not") if stuck else nullcontext():
+                assert leader.round(bool, reversed, (bool, bool)) and clock.monotonic() > 2
+        finally:
+            finish.set()
+
+
+def give_up(seconds):
+    raise Unavailable("only rank 0 is watched")

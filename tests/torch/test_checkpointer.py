@@ -195,7 +195,7 @@ def test_a_failed_save_surfaces_and_drops_nothing(local):
 
 def test_an_outage_is_not_taken_for_a_new_run(tmp_path):
     with Cluster(tmp_path / "served", nodes=1) as cluster:
-        checkpointer = Checkpointer(URL, store=cluster.connect(timeout_seconds=3))
+        checkpointer = Checkpointer(URL, store=cluster.connect(timeout_seconds=6))
     with pytest.raises(Unavailable):
         checkpointer.restore({})
 

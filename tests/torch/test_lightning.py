@@ -199,6 +199,20 @@ def test_last_follows_a_rollback_or_a_fork(tmp_path, how):
         assert resumed.losses == whole.losses[4 * epochs - 4 : 4 * epochs]
 
 
+def test_last_is_moved_by_a_rollback_and_not_by_another_process_that_saves(tmp_path):
+    for name, step in (("last", 1), ("last-v1", 9), ("export", 0)):
+        (io := CheckpointIO(URL, tmp_path)).save_checkpoint({"global_step": step}, tmp_path / f"{name}.ckpt")
+        io.teardown()
+
+    def last():
+        io = CheckpointIO(URL, tmp_path)
+        return io.load_checkpoint(max(tmp_path.glob("last*"), key=os.path.getmtime))["global_step"]
+
+    assert last() == 9 and io.load_checkpoint(tmp_path / "last.ckpt")["global_step"] == 1
+    Run(open_place(URL)).roll_back(1)
+    assert last() == 1
+
+
 def test_a_file_outside_the_folder_is_a_real_one(tmp_path):
     with pytest.warns(UserWarning, match="written there, not to the run"):
         CheckpointIO(URL, tmp_path / "notes").save_checkpoint({"w": 1}, tmp_path / "final.ckpt")

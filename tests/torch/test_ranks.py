@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -364,3 +365,18 @@ def test_what_a_dead_attempt_sent_is_not_taken_for_a_live_ranks(url):
     _, first = rank(1, "new")  # it first answers the dead call
     _, second = rank(0, "new")
     assert first.wait() and second.wait() and Checkpointer(url).load()["w"] == ["new", "new"]
+
+
+def end_the_group_during_a_save(rank):
+    checkpointer = Checkpointer(URL)
+    store = weakref.ref(dist.distributed_c10d._get_default_store())
+    with blocked(checkpointer):
+        save = checkpointer.save(1, {"w": PerRank(rank)})
+        dist.barrier()
+        dist.destroy_process_group()
+    save.wait()
+    return store() is None, checkpointer.load()["w"]
+
+
+def test_a_save_outlives_its_process_group_and_does_not_keep_that_alive():
+    assert on_ranks(2, end_the_group_during_a_save) == [(True, [0, 1])] * 2

@@ -83,6 +83,14 @@ def test_training_goes_on_while_a_save_is_held_up_and_a_signal_saves_and_stops(t
     assert seen == [[]] and Checkpointer(URL).steps() == [3, 5]
 
 
+def test_a_signal_saves_even_if_only_the_best_are_saved(tmp_path):
+    callbacks = [At({2: lambda: signal.raise_signal(signal.SIGUSR1)})]
+    options = {"save_strategy": "best", "metric_for_best_model": "loss", "greater_is_better": True}
+    CheckpointCallback(trainer := trainer_in(tmp_path, callbacks=callbacks, eval_steps=1, **options), URL)
+    assert trainer.train().global_step == 2 and trainer.state.best_global_step == 1
+    assert Checkpointer(URL).steps() == [1, 2]
+
+
 def test_the_best_outlives_the_limit_and_a_resume_and_is_loaded_at_the_end(tmp_path):
     options = {"eval_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True, "greater_is_better": True}
     for steps in 4, 8:  # the loss falls, so the first is taken for the best

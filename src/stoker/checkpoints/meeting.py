@@ -57,14 +57,18 @@ class Meeting:
         decide: Callable[[list[M]], Sequence[A]],
         kinds: tuple[type[M], type[A]],
         *,
+        progress: Callable[[], int] = int,
         commits: bool = False,
     ) -> A:
-        """Every rank makes a message; rank 0 decides on all of them, and each rank gets its own answer."""
+        """Every rank makes a message; rank 0 decides on all of them, and each rank gets its own answer.
+
+        The others wait for as long as `progress` rises while this rank makes its message.
+        """
         if self._team.size == 1:
             return decide([make()])[0]
         self._round += 1
         try:
-            with self._at_work():
+            with self._at_work(progress):
                 letter = _letter(make())
         except Exception as error:
             letter = _Letter(blame(self._team, error))
@@ -114,24 +118,23 @@ class Meeting:
         if not failure:
             try:
                 messages = [msgspec.msgpack.decode(letter.body, type=kind) for _, letter in sorted(letters.items())]
-                with self._at_work():
-                    answers = [_letter(answer) for answer in decide(messages)]
+                answers = [_letter(answer) for answer in decide(messages)]
             except Exception as error:
                 answers = [_Letter(blame(self._team, error))] * self._team.size
         self._send({f"answer-{rank}": answers[rank] for rank in letters if rank}, answers[0])
         return answers[0]
 
     @contextmanager
-    def _at_work(self) -> Iterator[None]:
-        """While this takes long, keep showing the others that it is slowness and not death."""
-        done, key = threading.Event(), f"{self._room}{self._team.rank}.busy"
+    def _at_work(self, progress: Callable[[], int]) -> Iterator[None]:
+        done, key, first = threading.Event(), f"{self._room}{self._team.rank}.busy", progress()
 
         def beat() -> None:
-            if not done.wait(self._team.timeout_seconds / 4):
-                while not done.is_set():
+            shown = first
+            while not done.wait(self._team.timeout_seconds / 8):
+                if shown != (shown := progress()):
                     with suppress(StokerError):
                         self._place.apply(Change({key: b""}))
-                    done.wait(self._team.timeout_seconds / 4)
+            if shown != first:
                 self._drop([key])
 
         with suppress(RuntimeError):  # the interpreter is exiting

@@ -8,9 +8,7 @@ import msgspec
 from stoker.checkpoints.boxes import Box
 from stoker.checkpoints.manifest import Contents, Manifest, Shard, Tensor
 from stoker.checkpoints.tree import DECLARED, MAPPINGS, RANDOM, Node, from_tree
-from stoker.errors import InvalidInput
-
-_LISTED = 10
+from stoker.errors import InvalidInput, listed
 
 Holder = tuple[int, int, int]  # a rank, and the numbers of a tensor in its contents and of a shard in that
 
@@ -31,9 +29,8 @@ class Merge:
         state = self._merge({rank: offer.state for rank, offer in enumerate(offers)}, "state")
         random = self._merge({rank: offer.random for rank, offer in enumerate(offers)}, "the random state")
         if problems := self._problems:
-            more = f"; and {len(problems) - _LISTED} more" if len(problems) > _LISTED else ""
             raise InvalidInput(
-                f"the ranks do not hold one state: {'; '.join(problems[:_LISTED])}{more}. "
+                f"the ranks do not hold one state: {listed(problems)}. "
                 "Make each value the same on all ranks, or wrap it in PerRank"
             )
         self.manifest = Manifest(

@@ -12,7 +12,7 @@ from stoker.checkpoints.manifest import PIECE_BYTES, Contents, Stored, Tensor
 from stoker.checkpoints.pieces import PieceReader
 from stoker.checkpoints.plan import Task
 from stoker.client.process import this_process
-from stoker.errors import Corrupt, InvalidInput, NotFound
+from stoker.errors import Corrupt, InvalidInput, NotFound, listed
 from stoker.format.checksum import crc32c
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Memory = Callable[[int, int], Sequence[memoryview] | Iterator[memoryview]]
 
 _BATCH_PIECES = 32
-_LISTED = 5
+_RUN_BYTES = 2**30
 
 
 class Share(Struct):
@@ -35,6 +35,7 @@ class Share(Struct):
 class Part:
     def __init__(self, share: Share, memory: Memory) -> None:
         self.pieces: list[Stored] = []
+        self.progress = 0  # which rises with each piece hashed and each chunk taken
         self._share, self._memory = share, memory
         self._crcs: dict[int, int] = {}  # by address
 
@@ -44,6 +45,7 @@ class Part:
         def look(number: int, address: int, size: int) -> bytes:
             (data,) = self._memory(address, address + size)
             self._crcs[address] = crc32c(data)
+            self.progress += 1
             flaw = require_finite and codec.non_finite(data, tensors[number].dtype)
             if flaw == "NaN" or (flaw and number not in self._share.may_be_infinite):
                 flaws[number] = flaw
@@ -57,9 +59,8 @@ class Part:
         ]
         hashes = iter(_in_parallel(looks))
         if flaws:
-            listed = [f"{tensors[number].path} holds {flaw}" for number, flaw in sorted(flaws.items())]
-            more = f", and so do {len(listed) - _LISTED} more" if len(listed) > _LISTED else ""
-            raise InvalidInput(f"{', '.join(listed[:_LISTED])}{more}; go back to the last checkpoint, which is kept")
+            problems = [f"{tensors[number].path} holds {flaw}" for number, flaw in sorted(flaws.items())]
+            raise InvalidInput(f"{listed(problems, 5)}; go back to the last checkpoint, which is kept")
         for tensor in tensors:
             for shard in tensor.shards:
                 shard.pieces = [next(hashes) for _ in tensor.sized_pieces(shard)]
@@ -77,16 +78,19 @@ class Part:
                 for (_, _, number), (data, piece) in zip(batch, results, strict=True):
                     stored[number] = structs.replace(piece, offset=offset)
                     offset += len(data)
+                    self.progress += 1
                     yield data
         else:
             runs: list[list[int]] = []  # long ones reach the nodes without being copied
             for address, size, number in located:
                 stored[number] = Stored(0, offset, size, self._crcs[address])
                 offset += size
-                if not runs or runs[-1][1] != address:
+                if not runs or runs[-1][1] != address or address - runs[-1][0] >= _RUN_BYTES:
                     runs.append([address, address])
                 runs[-1][1] += size
-            yield from itertools.chain.from_iterable(itertools.starmap(self._memory, runs))
+            for chunk in itertools.chain.from_iterable(itertools.starmap(self._memory, runs)):
+                self.progress += 1
+                yield chunk
         self.pieces = [stored[number] for number in range(len(tasks))]
 
     def _locate(self, task: Task) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from msgspec import Struct
 
@@ -80,8 +81,10 @@ class _Saving:
             self._generation = self._run.new_generation()
         meeting = Meeting(self._run.place, job.team, job.step, self._generation, pause)
         meeting.open()
-        orders = meeting.round(self._offer, self._share_out, (Contents, _Orders))
-        return meeting.round(lambda: self._write(orders), self._commit, (Written, Outcome), commits=True)
+        round = partial(meeting.round, progress=lambda: self._part.progress)
+        orders: _Orders = round(self._offer, self._share_out, (Contents, _Orders))
+        outcome: Outcome = round(lambda: self._write(orders), self._commit, (Written, Outcome), commits=True)
+        return outcome
 
     def _offer(self) -> Contents:
         return self._part.hashed(require_finite=self._job.options.require_finite)

@@ -35,6 +35,11 @@ class Saved(NamedTuple):
         return "pinned" in self.objects
 
     @property
+    def rolled_back(self) -> bool:
+        """Whether it has its place in the order from a rollback, and not from its save."""
+        return f"/{self.record.generation}-{self.record.serial}-" not in self.folder
+
+    @property
     def order(self) -> tuple[int, int, float]:
         return self.record.generation, self.record.serial, self.record.time
 

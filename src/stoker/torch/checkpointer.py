@@ -22,7 +22,7 @@ from stoker.checkpoints.timing import Interval, stop_signals
 from stoker.client.arguments import whole_number
 from stoker.client.process import ProcessLocal
 from stoker.client.store import Store
-from stoker.errors import AccessDenied, InvalidInput, NoSpace
+from stoker.errors import AccessDenied, InvalidInput, NoSpace, Unavailable
 from stoker.torch.group import Group, given_ranks, world_ranks
 from stoker.torch.restore import Restore, load
 from stoker.torch.saver import Notice, Saver
@@ -78,7 +78,8 @@ class Checkpointer:
             with suppress(AccessDenied, NoSpace):  # it can restore all the same, and a save will try again
                 self._generation = self._run.new_generation()
         if group := self._group():
-            group.launch()
+            with suppress(Unavailable):  # the other ranks have ended, which a reader need not mind
+                group.launch()
         stop_signals.listen(self)
 
     def save(self, step: int, state: Mapping[str, object], metrics: Mapping[str, Any] | None = None) -> Save:
@@ -93,6 +94,7 @@ class Checkpointer:
         notice = Notice(group := self._group(), self._run.url, step)
         if group:
             group.turns["saves", self._run.url] += 1
+            team = team._replace(launch=group.launch())
         try:
             self._settle()
             _check_state(state, Mapping)

@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import msgspec
 import torch.distributed as dist
@@ -44,7 +45,6 @@ class Group:
     def __init__(self) -> None:
         self.turns: Counter[object] = Counter()  # how often this process has done what all ranks do equally often
         self._world = weakref.ref(dist.group.WORLD)
-        self._store = dist.distributed_c10d._get_default_store()
         self._rank, self._size = world_ranks()
         self._process = secrets.token_hex(8)
         self._launch, self._checked = "", 0.0
@@ -110,6 +110,13 @@ class Group:
                     return answer == "from" and turn >= decided
                 seen = self._swap(key, seen, f"from {max(decided + 1, turn)}" if wanted else f"through {turn}")
 
+    @property
+    def _store(self) -> Any:
+        """Not kept, or it would outlive its group, and a later group on the same port would find the old one's keys."""
+        if (world := self._world()) is None or world is not dist.group.WORLD:
+            raise RuntimeError("the process group has been destroyed")
+        return dist.distributed_c10d._get_default_store()
+
     def _swap(self, key: str, expected: str, value: str) -> str:
         return bytes(self._store.compare_set(key, expected, value)).decode()
 
@@ -117,5 +124,5 @@ class Group:
     def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise Unavailable("the process group's store has gone, so a rank has ended; restart the job") from error

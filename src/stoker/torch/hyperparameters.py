@@ -43,7 +43,9 @@ def to_plain(value: Any, path: str, *, or_text: bool = False) -> Any:
         return _marked(type(value).__name__, value, _each(vars(value), inner))
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not is_stateful(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return _marked("dataclass", value, _each(fields, inner))
+        return _marked("dataclass", value, _each(getattr(value, "__dict__", {}) | fields, inner))
+    if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):  # Hydra's
+        return _marked("OmegaConf", value, inner(omegaconf.OmegaConf.to_container(value), "config"))
     if isinstance(value, Mapping | list | tuple):
         items = _each(value, inner)
         return _marked("AttributeDict", value, dict(items)) if type(value).__name__ == "AttributeDict" else items
@@ -68,12 +70,14 @@ def from_plain(value: Any, attribute_dict: Callable[[Any], object]) -> Any:
         return _BAGS[kind](**plain)
     if kind == "AttributeDict":
         return attribute_dict(plain)
+    if kind == "OmegaConf" and (omegaconf := sys.modules.get("omegaconf")):
+        return omegaconf.OmegaConf.create(plain)
     if kind == "timedelta":
         return timedelta(*plain)
     if found and kind == "enum" and issubclass(found, enum.Enum):
         return next((member for member in found if member.value == plain), plain)
     if found and kind == "dataclass" and dataclasses.is_dataclass(found):
-        if plain.keys() != {field.name for field in dataclasses.fields(found)}:
+        if not plain.keys() >= {field.name for field in dataclasses.fields(found)}:
             return plain
         instance = object.__new__(found)
         for name, item in plain.items():

@@ -13,11 +13,10 @@ from stoker.checkpoints.gather import Need, gather
 from stoker.checkpoints.places.base import Place
 from stoker.checkpoints.safetensors import Located, open_model
 from stoker.client.store import Store
-from stoker.errors import InvalidInput, StokerError
+from stoker.errors import InvalidInput, StokerError, listed
 from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, sharded
 from stoker.torch.state import plain_name, unwrapped
 
-_LISTED_MISMATCHES = 20
 _SLAB_BYTES = 32 * 2**20
 
 _Read = tuple[Located, Box, torch.Tensor]
@@ -50,9 +49,8 @@ def load_safetensors(
             load.problems += cut.unused(header.tensors)
         filled = load.allocate(chosen) if live is None else load.fit(live, chosen)
         if problems := load.problems:
-            more = f"; and {len(problems) - _LISTED_MISMATCHES} more" if len(problems) > _LISTED_MISMATCHES else ""
             raise InvalidInput(
-                f"{url} does not fit, so nothing was changed: {'; '.join(problems[:_LISTED_MISMATCHES])}{more}. "
+                f"{url} does not fit, so nothing was changed: {listed(problems)}. "
                 "To load a part, pass names=[...]; to convert between floating-point types, cast=True"
             )
         try:

@@ -106,7 +106,11 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         if not writing.checkpointer:  # only now, since only the rank that saves may open an attempt
             writing.step = max(self._run.steps(), default=-1)
             writing.checkpointer = Checkpointer(self._run.url, world_size=1, **self._options)
-        state = {key: to_plain(item, key, or_text="hyper_parameters" in key) for key, item in checkpoint.items()}
+        state = {
+            key: to_plain(item, key, or_text="hyper_parameters" in key)
+            for key, item in checkpoint.items()
+            if not key.endswith("hparams_type")  # a class, which the hyper-parameters themselves bring back
+        }
         global_step = checkpoint.get("global_step", 0)
         writing.step = max(global_step, writing.step + 1)
         metrics = {"global_step": global_step, _FILE + self._name(file): 1}
@@ -168,10 +172,10 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
 
     def _records(self) -> dict[str, Record]:
         """By name. After a rollback, a fork or an import, "last" is the run's latest, whatever that was called."""
-        records = [saved.record for saved in self._run.checkpoints()]
+        checkpoints = self._run.checkpoints()
+        records = [saved.record for saved in checkpoints]
         named = {name: record for record in records if (name := _name_in(record))}
-        lasts = [record.generation for name, record in named.items() if _LAST.fullmatch(name)]
-        if records and records[-1].generation > max(lasts, default=0):
+        if records and (checkpoints[-1].rolled_back or records[-1].origin or not any(map(_LAST.fullmatch, named))):
             named["last.ckpt"] = structs.replace(records[-1], time=1 + max(record.time for record in records))
         return named
 
@@ -182,7 +186,10 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
         return str(file.relative_to(self.dirpath) if file.is_relative_to(self.dirpath) else file)
 
     def _show_run(self) -> None:
-        times = {_local(self.dirpath / name): record.time for name, record in self._records().items()}
+        records = self._records()
+        if "last.ckpt" in records and (self.dirpath / "last.ckpt").is_symlink():  # it may lead to an older one
+            (self.dirpath / "last.ckpt").unlink(missing_ok=True)
+        times = {_local(self.dirpath / name): record.time for name, record in records.items()}
         for file, time in times.items():
             if file.is_relative_to(self.dirpath) and (_is_note(file) or not file.exists()):
                 self._note(file, time)

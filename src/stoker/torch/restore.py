@@ -16,7 +16,7 @@ from stoker.checkpoints.manifest import Tensor
 from stoker.checkpoints.meeting import Team
 from stoker.checkpoints.tree import DECLARED, LOCAL, Node, from_tree
 from stoker.datasets.loader import Loader
-from stoker.errors import InvalidInput, StokerError
+from stoker.errors import InvalidInput, StokerError, listed
 from stoker.torch import randomness
 from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, sharded
 from stoker.torch.state import (
@@ -31,7 +31,6 @@ from stoker.torch.state import (
     walk,
 )
 
-_LISTED_MISMATCHES = 20
 _PLAIN = int, float, str, type(None)
 _AS_IT_IS = object()  # stands for a value that needs nothing more done to it
 
@@ -67,10 +66,9 @@ class Restore:
             ours, theirs = ({name: each[name] for name in each if name in only} for each in (ours, theirs))
         values = self._mapping(ours, theirs, "state", strict=True, exact=True)
         if problems := self._problems:
-            more = f"; and {len(problems) - _LISTED_MISMATCHES} more" if len(problems) > _LISTED_MISMATCHES else ""
             raise InvalidInput(
                 f"step {self._checkpoint.step} of {self._checkpoint.place.url} does not fit, so nothing was changed: "
-                f"{'; '.join(problems[:_LISTED_MISMATCHES])}{more}. To restore a part, pass only=[...]"
+                f"{listed(problems)}. To restore a part, pass only=[...]"
             )
         generators = self.fit(None, self._decode(self._manifest.random), "") if only is None else None
         for loader, saved in self._loaders:  # which may yet refuse

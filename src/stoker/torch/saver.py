@@ -35,9 +35,6 @@ class Notice:
             group.turns[url, step] += 1
             self._name = f"failed/{step}/{group.turns[url, step]}/{url}"
 
-    def launch(self) -> str | None:
-        return self._group.launch() if self._group else None
-
     def tell(self, failure: Failure) -> Failure:
         return self._group.tell(self._name, failure) if self._group else failure
 
@@ -85,7 +82,7 @@ class Saver:
         def upload() -> Outcome:
             if copy_later:
                 copy_later()
-            return self._uploader.save(_launched(job, notice), notice.heard)
+            return self._uploader.save(job, notice.heard)
 
         self.pending = Save(job.step, partial(self._landing, job, notice, upload))
         return self.pending
@@ -123,7 +120,7 @@ class Saver:
             torch.cuda.synchronize(device)  # other threads will read them, on another stream
 
         def upload() -> Outcome:
-            return saving.save(self._run, _launched(job, notice), memory, pause)
+            return saving.save(self._run, job, memory, pause)
 
         self.pending = Save(job.step, partial(self._landing, job, notice, upload), background=False)
         return self.pending
@@ -203,11 +200,6 @@ class Saver:
                 )
 
         return copy
-
-
-def _launched(job: Job, notice: Notice) -> Job:
-    job.team = job.team._replace(launch=notice.launch() or job.team.launch)
-    return job
 
 
 def _version(local: Local) -> int:

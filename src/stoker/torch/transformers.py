@@ -49,6 +49,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._resumed: dict[str, Any] | None = None
         self._random: dict[str, Any] = {}
         self._best_step: int | None = None
+        self._owed = False
         trainer._save_checkpoint = self._save
         for name, ours in (
             ("_load_from_checkpoint", lambda: None),  # the weights come with the rest, so that all is compared first
@@ -86,13 +87,15 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         trainer._globalstep_last_logged, self._best_step = resumed["last_logged_step"], resumed["best_step"]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if self.checkpointer.due(state.global_step):
-            control.should_save = True
-        if self.checkpointer.stop_requested():
-            control.should_save = control.should_training_stop = True
+        due, stopping = self.checkpointer.due(state.global_step), self.checkpointer.stop_requested()
+        self._owed |= due or stopping  # with save_strategy="best", an evaluation may call the save off
+        control.should_save |= self._owed
+        control.should_training_stop |= stopping
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         try:
+            if self._owed:
+                self._save()
             if args.load_best_model_at_end and self._best_step is not None:
                 self.checkpointer.restore({"model": self._trainer.model}, self._best_step, only=["model"])
         finally:
@@ -121,6 +124,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 "best_step": self._best_step,
             }
         self.checkpointer.save(step, state, metrics)
+        self._owed = False
 
     def _trainer_state(self) -> str:
         trainer = self._trainer

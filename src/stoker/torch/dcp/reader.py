@@ -32,12 +32,10 @@ from stoker.checkpoints.run import Run
 from stoker.checkpoints.tree import DECLARED, Node, from_tree
 from stoker.client.arguments import whole_number
 from stoker.client.store import Store
-from stoker.errors import Conflict, InvalidInput, StokerError
+from stoker.errors import Conflict, InvalidInput, StokerError, listed
 from stoker.torch.dcp.naming import is_run, refuse_checkpoint_id
 from stoker.torch.shards import dtype_named, fill
 from stoker.torch.state import PerRank, framework_value
-
-_LISTED_MISMATCHES = 20
 
 
 class _Choice(NamedTuple):
@@ -121,10 +119,9 @@ class StorageReader(storage.StorageReader):
 
     def _refuse(self, choice: _Choice, problems: list[str]) -> None:
         if problems := problems + [f"{name} is only in the checkpoint" for name in choice.unwanted]:
-            more = f"; and {len(problems) - _LISTED_MISMATCHES} more" if len(problems) > _LISTED_MISMATCHES else ""
             raise InvalidInput(
                 f"step {choice.step} of {self._run.url} does not fit, so rank {choice.rank} changed nothing: "
-                f"{'; '.join(problems[:_LISTED_MISMATCHES])}{more}. To load a part, give the reader strict=False; "
+                f"{listed(problems)}. To load a part, give the reader strict=False; "
                 "a new optimizer has its state only from get_state_dict"
             )
 
