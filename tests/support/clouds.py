@@ -14,6 +14,7 @@ from email.utils import formatdate
 import psutil
 import pytest
 
+from tests.support.proxy import Listener
 from tests.support.stores import eventually
 
 ACCOUNT, SECRET = "tester", base64.b64encode(b"not a secret at all").decode()
@@ -129,30 +130,20 @@ class Azurite(Server):
         return f"az://{bucket}"
 
 
-class Cutter:
+class Cutter(Listener):
     """A relay that closes the first connection to bring back more than so many bytes."""
 
     def __init__(self, port, after_bytes):
+        super().__init__()
         self._port, self._after_bytes, self.cuts = port, after_bytes, 0
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.endpoint = f"http://{self.address}"
 
-    def __enter__(self):
-        threading.Thread(target=self._accept, daemon=True).start()
-        return self
+    def _relay(self, client):
+        server = socket.create_connection(("127.0.0.1", self._port))
+        threading.Thread(target=self._pass_on, args=(client, server), daemon=True).start()
+        self._pass_on(server, client)
 
-    def __exit__(self, *exception):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
-                for ends in (client, server), (server, client):
-                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
-
-    def _relay(self, source, target):
+    def _pass_on(self, source, target):
         passed = 0
         with source, suppress(OSError):
             while data := source.recv(2**16):

@@ -16,12 +16,10 @@ def read_message(connection):
     return head + connection.recv(rest, socket.MSG_WAITALL)
 
 
-class Proxy:
-    """`tamper(request, reply)` returns what to pass on. After anything but the reply, the connection is closed."""
+class Listener:
+    """While it is entered, gives each client on loopback to `_relay` in a thread of its own."""
 
-    def __init__(self, target, tamper):
-        self._target = split_address(target.removeprefix("tcp://"))
-        self._tamper = tamper
+    def __init__(self):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
 
@@ -37,6 +35,15 @@ class Proxy:
         with suppress(OSError):
             while True:
                 threading.Thread(target=self._relay, args=(self._listener.accept()[0],), daemon=True).start()
+
+
+class Proxy(Listener):
+    """`tamper(request, reply)` returns what to pass on. After anything but the reply, the connection is closed."""
+
+    def __init__(self, target, tamper):
+        super().__init__()
+        self._target = split_address(target.removeprefix("tcp://"))
+        self._tamper = tamper
 
     def _relay(self, client):
         with client, suppress(OSError), socket.create_connection(self._target) as server:

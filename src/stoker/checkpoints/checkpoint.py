@@ -22,9 +22,14 @@ class Checkpoint:
             raise saved.damage
         self.place, self.saved, self.step = place, saved, saved.record.step
         (data,) = place.get_many([key := f"{saved.folder}manifest"])
-        self.manifest = unseal(data, Manifest, f"{place.url.rstrip('/')}/{key}")
+        self.manifest = unseal(data, Manifest, place.url_of(key))
         self.parts = [saved.folder + name for name, _ in self.manifest.parts]
         self._reader = PieceReader(place, self.parts)
+
+    def incomplete_part(self) -> str | None:
+        """The key of one that is missing or has the wrong size."""
+        sizes = {name: entry.size for name, entry in self.saved.objects.items()}
+        return next((self.saved.folder + name for name, size in self.manifest.parts if sizes.get(name) != size), None)
 
     def values(self, other: Callable[[Node], object] = lambda node: node) -> dict[str, Any]:
         """The state with no rank in mind. A tensor is its entry in the manifest, and one that is tied the same entry.

@@ -80,7 +80,7 @@ class PieceReader:
     def _check(self, stored: Stored, data: memoryview) -> None:
         if crc32c(data) != stored.crc32c:
             raise Corrupt(
-                f"{self._place.url.rstrip('/')}/{self._parts[stored.part]} is damaged in the {stored.length:,} bytes "
+                f"{self._place.url_of(self._parts[stored.part])} is damaged in the {stored.length:,} bytes "
                 f"from {stored.offset:,}; put back a good copy, or restore another step"
             )
 

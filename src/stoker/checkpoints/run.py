@@ -81,7 +81,7 @@ class Run:
         """Damage to one must not cost the others."""
         try:
             contents = zip(entries, place.get_many([entry.key for entry in entries]), strict=True)
-            return {entry: unseal(data, Record, self._name(entry.key)) for entry, data in contents}
+            return {entry: unseal(data, Record, self.place.url_of(entry.key)) for entry, data in contents}
         except Corrupt as error:
             if len(entries) == 1:
                 return {entries[0]: error}
@@ -180,8 +180,8 @@ class Run:
             self._unpinned(survey, begun.step, but=folder)
             if missing := {"manifest", *parts} - survey.folders[folder].keys():
                 raise Conflict(
-                    f"{self._name(folder + min(missing))} was written but is not there; give all ranks one shared "
-                    "place, and each job a run of its own"
+                    f"{self.place.url_of(folder + min(missing))} was written but is not there; give all ranks one "
+                    "shared place, and each job a run of its own"
                 )
         except Conflict:
             self.place.apply(Change(deletes=[f"{folder}record"]))
@@ -297,9 +297,6 @@ class Run:
     def _delete(self, keys: list[str]) -> None:
         for at in range(0, len(keys), _DELETES):
             self.place.apply(Change(deletes=keys[at : at + _DELETES]))
-
-    def _name(self, key: str) -> str:
-        return f"{self.url.rstrip('/')}/{key}"
 
 
 def _next_serial(survey: Survey, generation: int) -> int:

@@ -96,7 +96,7 @@ def open_model(
 
 def read_header(place: Place, key: str) -> Header:
     """Raises Corrupt unless the header is sound and the file is as long as it says."""
-    name = _name(place, key)
+    name = place.url_of(key)
     place.read_into([(key, 0, memoryview(first := bytearray(_LENGTH_BYTES)))])
     if not 2 <= (length := int.from_bytes(first, "little")) <= _HEADER_BYTES:
         advice = (
@@ -189,11 +189,11 @@ def _read_index(place: Place, key: str) -> dict[str, str]:
         files = msgspec.convert(json.loads(text), _Index).weight_map
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Corrupt(
-            f"{_name(place, key)} is not a safetensors index: {error!s:.200}; give a model's {INDEX}"
+            f"{place.url_of(key)} is not a safetensors index: {error!s:.200}; give a model's {INDEX}"
         ) from error
     for file in set(files.values()):
         if not file.isprintable() or {"", ".", ".."} & set(file.split("/")):
-            raise Corrupt(f"{_name(place, key)} names {file!r:.200}, which is not in its folder; correct the index")
+            raise Corrupt(f"{place.url_of(key)} names {file!r:.200}, which is not in its folder; correct the index")
     return files
 
 
@@ -202,12 +202,8 @@ def _join(place: Place, index: str, files: dict[str, str], names: Collection[str
     headers = {key: read_header(place, key) for key in sorted(keys)}
     for name, key in files.items():
         if key in headers and name not in headers[key].tensors:
-            raise Corrupt(f"{_name(place, index)} puts {name!r:.80} in {key}, which lacks it; copy the folder again")
+            raise Corrupt(f"{place.url_of(index)} puts {name!r:.80} in {key}, which lacks it; copy the folder again")
     return Header(
         {name: tensor for key in headers for name, tensor in headers[key].tensors.items() if files.get(name) == key},
         {name: value for header in headers.values() for name, value in header.metadata.items()},
     )
-
-
-def _name(place: Place, key: str) -> str:
-    return f"{place.url.rstrip('/')}/{key}"

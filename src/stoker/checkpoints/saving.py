@@ -97,8 +97,7 @@ class _Saving:
         if self._job.options.incremental and self._run.place.is_bucket and self._begun.previous:
             with suppress(Corrupt, NotFound):
                 previous = self._reading.enter_context(self._run.open_existing(None))
-                objects = previous.saved.objects
-                if all(name in objects and objects[name].size == size for name, size in previous.manifest.parts):
+                if not previous.incomplete_part():
                     self._previous = previous
         manifest, bases = (self._previous.manifest, self._previous.parts) if self._previous else (None, [])
         self._plan = Plan(merge, manifest, delta=self._job.options.compression == "delta")

@@ -14,7 +14,7 @@ from stoker.checkpoints.places.base import Place
 from stoker.checkpoints.safetensors import Located, open_model
 from stoker.client.store import Store
 from stoker.errors import InvalidInput, StokerError, listed
-from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, sharded
+from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, loadable, sharded
 from stoker.torch.state import plain_name, unwrapped
 
 _SLAB_BYTES = 32 * 2**20
@@ -151,14 +151,12 @@ class _Load:
         source = self._stored[name]
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InvalidInput(f"{name} has no memory yet, which to_empty(device=...) gives a model on meta")
-        held, dtype = sharded(tensor, name), dtype_named(source.dtype)
+        held, dtype = loadable(tensor, name), dtype_named(source.dtype)
         part = Box.whole(source.shape) if is_dtensor(tensor) else self._cut.box(name, source.shape)
         converts = self._cast and _is_plain_float(dtype) and _is_plain_float(held.dtype)
         if held.shape != part.shape or not (held.dtype == dtype or converts):
             where = "the file" if part.shape == source.shape else "this shard of the file"
             raise InvalidInput(f"{name} is {held.dtype} {list(held.shape)}, but {dtype} {list(part.shape)} in {where}")
-        if any(size > 1 and not step for _, t in held.boxes for size, step in zip(t.shape, t.stride(), strict=True)):
-            raise InvalidInput(f"{name} is an expanded view, which cannot be loaded into")
         return [
             (source, Box(tuple(map(sum, zip(part.offset, box.offset, strict=True))), box.shape), local)
             for box, local in held.boxes

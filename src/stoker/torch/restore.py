@@ -18,7 +18,7 @@ from stoker.checkpoints.tree import DECLARED, LOCAL, Node, from_tree
 from stoker.datasets.loader import Loader
 from stoker.errors import InvalidInput, StokerError, listed
 from stoker.torch import randomness
-from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, sharded
+from stoker.torch.shards import Sharded, dtype_named, fill, identity, is_dtensor, loadable
 from stoker.torch.state import (
     OPTIMIZING,
     PerRank,
@@ -234,11 +234,9 @@ class Restore:
         if not isinstance(saved, Tensor) or _describe(current) != _describe(saved):
             return self._misfit(current, saved, path)
         try:
-            held = sharded(current, path)
+            held = loadable(current, path)
         except InvalidInput as error:
             return self._problem(str(error))
-        if any(size > 1 and not step for _, t in held.boxes for size, step in zip(t.shape, t.stride(), strict=True)):
-            return self._problem(f"{path} is an expanded view, which cannot be loaded into")
         if (memory := identity(held)) not in self._bound:
             self._bound[memory] = path, saved
             self._reads += [(saved, box, tensor) for box, tensor in held.boxes]

@@ -67,6 +67,14 @@ def sharded(tensor: Any, path: str) -> Sharded:
     return Sharded(tensor.dtype, tuple(tensor.shape), [(box, local.detach())] if box.elements else [])
 
 
+def loadable(tensor: Any, path: str) -> Sharded:
+    """Like `sharded`, for a tensor that is to be written to."""
+    held = sharded(tensor, path)
+    if any(size > 1 and not step for _, t in held.boxes for size, step in zip(t.shape, t.stride(), strict=True)):
+        raise InvalidInput(f"{path} is an expanded view, which cannot be loaded into")
+    return held
+
+
 def _is_odd(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad or tensor.is_meta or tensor.is_quantized or tensor.is_nested
 

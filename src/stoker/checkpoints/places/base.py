@@ -84,6 +84,9 @@ class Place(ABC):
         """Give each key here the bytes of the key there that it maps to, if none has to pass through this host."""
         return False
 
+    def url_of(self, key: str) -> str:
+        return f"{self.url.rstrip('/')}/{key}"
+
     def counters(self) -> Counters | None:
         """Of this process's traffic with the place."""
         return None

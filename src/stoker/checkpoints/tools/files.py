@@ -11,7 +11,7 @@ from stoker.checkpoints.places import open_place
 from stoker.checkpoints.places.base import Change, Composition, Place
 from stoker.checkpoints.tools import Progress
 from stoker.errors import Conflict, StokerError
-from stoker.format.checksum import combine, crc32c
+from stoker.format.checksum import crc32c
 
 CHUNK_BYTES = 16 * 2**20
 
@@ -28,10 +28,6 @@ class Exported(Struct):
 def folder_and_name(url: str) -> tuple[str, str]:
     folder, name = os.path.split(url)
     return folder or os.curdir, name
-
-
-def url_in(place: Place, name: str) -> str:
-    return f"{place.url.rstrip('/')}/{name}"
 
 
 def read(place: Place, key: str, start: int, stop: int) -> memoryview:
@@ -52,7 +48,7 @@ def staged(place: Place, key: str, chunks: Iterable[memoryview], progress: Progr
         nonlocal crc
         for chunk in chunks:
             if place.is_bucket:
-                crc = combine(crc, crc32c(chunk), len(chunk))
+                crc = crc32c(chunk, crc)
             progress(len(chunk))
             yield chunk
 
@@ -69,7 +65,7 @@ def publish(folder: str, files: Mapping[str, Iterable[memoryview]], rivals: str 
     place = open_place(folder, create=True)
     for entry in place.list():
         if entry.key in files or (rivals and re.fullmatch(rivals, entry.key)):
-            raise Conflict(f"{url_in(place, entry.key)} exists already; delete that export, or choose another folder")
+            raise Conflict(f"{place.url_of(entry.key)} exists already; delete that export, or choose another folder")
     made: dict[str, Composition | None] = {}
     with ExitStack() as stack:
         try:

@@ -35,10 +35,10 @@ def steps_at(url: str) -> list[int]:
 def fork(checkpoint: Checkpoint, url: str, *, dry_run: bool = False, progress: Progress = unwatched) -> Forked:
     """Make an open checkpoint the first of the run at `url`, where it is whole or absent."""
     manifest, saved = checkpoint.manifest, checkpoint.saved
-    for name, size in manifest.parts:
-        if name not in saved.objects or saved.objects[name].size != size:
-            part = files.url_in(checkpoint.place, saved.folder + name)
-            raise Corrupt(f"{part} is missing or cut short; put back a good copy, or fork another step")
+    if part := checkpoint.incomplete_part():
+        raise Corrupt(
+            f"{checkpoint.place.url_of(part)} is missing or cut short; put back a good copy, or fork another step"
+        )
     taken = Conflict(f"{url} has checkpoints already; fork into a new run")
     if steps_at(url):  # before anybody there is fenced
         raise taken
