@@ -128,5 +128,5 @@ def delete_bucket(context: Context, request: DeleteBucket) -> None:
             "delete them first, or force it"
         )
     context.run("UPDATE buckets SET name = NULL WHERE id = ?", request.id)
-    for table in ("holds", "stamps", "grants"):
+    for table in ("holds", "stamps", "grants", "traffic_rules"):
         context.run(f"DELETE FROM {table} WHERE bucket = ?", request.id)

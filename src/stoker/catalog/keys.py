@@ -80,5 +80,5 @@ def create_key(context: Context, request: CreateKey) -> Key:
 def revoke_key(context: Context, request: RevokeKey) -> None:
     if context.row("SELECT 1 FROM keys WHERE access_key = ? AND builtin", request.access_key):
         raise InvalidInput(f"{request.access_key} is the store's own key, and cannot be revoked")
-    context.run("DELETE FROM keys WHERE access_key = ?", request.access_key)
-    context.run("DELETE FROM grants WHERE access_key = ?", request.access_key)
+    for table in ("keys", "grants", "traffic_rules"):
+        context.run(f"DELETE FROM {table} WHERE access_key = ?", request.access_key)

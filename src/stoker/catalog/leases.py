@@ -9,7 +9,6 @@ from stoker.catalog.messages import LeaseGrant, TakeLease
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.placement import code_for, place
 from stoker.errors import Conflict
-from stoker.format.tokens import Right
 
 LEASE_SECONDS = 3600  # longer than a token, so that no chunk can arrive under a lease that has ended
 
@@ -34,7 +33,8 @@ def take_lease(context: Context, request: TakeLease) -> LeaseGrant:
         raise Conflict(_ENDED)  # only a keeper gets this far
     chosen, policy = bucket
     code = code_for(chosen, nodes)
-    token = grant(context, claims.access_key, Right.WRITE, claims.bucket, request.lease).token
+    # The right that was shown, WRITE or KEEP, and so none that the holder lacks. Nodes know the keeper's writes by it.
+    token = grant(context, claims.access_key, claims.right, claims.bucket, request.lease).token
     return LeaseGrant(token, code, place(nodes, code, random.Random()), policy_of(policy).compression)
 
 

@@ -14,9 +14,11 @@ from stoker.format.ids import Id, Stem
 from stoker.format.layout import Code, Crc, Layout
 from stoker.format.limits import MAX_MESSAGE_BYTES
 from stoker.format.plan import Attributes, ObjectInfo, Plan, Source, VersionInfo
+from stoker.format.traffic import Rule, TrafficClass
 from stoker.transport.service import Request
 
 MAX_BATCH_KEYS = 2048  # at the largest keys and metadata, a reply for this many still fits in a message
+LEAST_RATE = 1e6  # of a traffic rule, in bytes a second
 
 _Batch = Annotated[list[str], Meta(max_length=MAX_BATCH_KEYS)]
 _Name = Annotated[str, Meta(max_length=4096)]
@@ -122,7 +124,7 @@ class DeleteBucket(Request[None]):
 class NodeInfo(Struct, frozen=True):
     id: str
     state: Literal["up", "down", "gone"]  # gone: a new node has taken over its directory
-    address: str
+    address: str  # host:port on each of its planes, joined by commas
     pid: int
     host: str
     path: str
@@ -132,7 +134,9 @@ class NodeInfo(Struct, frozen=True):
     disk: DiskCondition = "good"
 
 
-class Heartbeat(Request[None]):
+class Heartbeat(Request[dict[bytes, Rule]]):
+    """The reply is this node's share of each traffic rule, by bucket id or by access key in ASCII."""
+
     node: Id
     address: _Name
     pid: Offset
@@ -176,6 +180,60 @@ class Status(Struct, frozen=True):
 
 class GetStatus(Request[Status]):
     pass
+
+
+# Traffic rules
+
+
+class TrafficRule(Struct, frozen=True):
+    """For a bucket or else for a key. Rates are bytes a second over all nodes, and 0 is none."""
+
+    bucket: str | None
+    key: str | None
+    traffic_class: TrafficClass | None
+    guaranteed: float
+    maximum: float
+
+
+class SetTraffic(Request[TrafficRule]):
+    """None leaves a setting as it is; "default" and 0 clear it."""
+
+    bucket: _Name | None
+    key: _Name | None
+    traffic_class: TrafficClass | Literal["default"] | None = None
+    guaranteed: float | None = None
+    maximum: float | None = None
+
+
+class ListTraffic(Request[list[TrafficRule]]):
+    pass
+
+
+# Planes
+
+
+class HostAddress(Struct, frozen=True):
+    address: str  # with no port
+    nodes: int
+    state: Literal["allowed", "denied"]
+
+
+class Planes(Struct, frozen=True):
+    addresses: list[HostAddress]
+    denied: list[str]
+
+
+class ListPlanes(Request[Planes]):
+    pass
+
+
+class ListDenied(Request[list[str]]):
+    """The networks, each a CIDR, in which no path may start or end."""
+
+
+class SetDenied(Request[None]):
+    network: _Name
+    denied: bool
 
 
 # Leases

@@ -6,6 +6,8 @@ from msgspec.structs import astuple
 
 from stoker.catalog.context import Context
 from stoker.catalog.messages import Heartbeat, ListNodes, NodeInfo
+from stoker.catalog.traffic import shares
+from stoker.format.traffic import Rule
 
 HEARTBEAT_SECONDS = 2
 RETURN_SECONDS = 86400  # if a node is away for longer, garbage that it brings back counts as unknown
@@ -13,7 +15,13 @@ _DOWN_SECONDS = 3 * HEARTBEAT_SECONDS
 _DETAILS = "address, pid, host, path, device, free_bytes, total_bytes, disk"
 
 
-def heartbeat(context: Context, request: Heartbeat) -> None:
+def heartbeat(context: Context, request: Heartbeat) -> dict[bytes, Rule]:
+    record(context, request)
+    (up,) = context.row("SELECT count(*) FROM nodes WHERE seen > ? AND NOT gone", context.now - _DOWN_SECONDS)
+    return shares(context, up)  # never 0: the sender is one
+
+
+def record(context: Context, request: Heartbeat) -> None:
     context.run("DELETE FROM nodes WHERE id = ?", request.node)
     context.run("UPDATE nodes SET gone = TRUE WHERE host = ? AND path = ?", request.host, request.path)
     context.run(

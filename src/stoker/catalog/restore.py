@@ -48,6 +48,7 @@ def build_catalog(path: Path, dump: DumpReader, master_key: bytes, *, new_keys: 
         if new_keys:
             context.run("DELETE FROM keys")
             context.run("DELETE FROM grants")
+            context.run("DELETE FROM traffic_rules WHERE access_key IS NOT NULL")
             keys.add_builtin_keys(context)
         else:
             unwrap(master_key, *context.row("SELECT signing_key, id FROM store"))  # raises if it is the wrong key

@@ -179,4 +179,16 @@ MIGRATIONS = [
     ALTER TABLE holds ADD owner_bucket BLOB;                           -- a pin outlasts its expiry while this...
     ALTER TABLE holds ADD owner_key BLOB;                              -- ...object has a version
     """,
+    """
+    CREATE TABLE traffic_rules (
+        bucket BLOB UNIQUE,           -- a rule has either this...
+        access_key TEXT UNIQUE,       -- ...or this
+        traffic_class TEXT,
+        guaranteed DOUBLE PRECISION NOT NULL,     -- bytes a second over all nodes; 0 is none
+        maximum DOUBLE PRECISION NOT NULL
+    );
+    CREATE TABLE denied_networks (
+        network TEXT PRIMARY KEY      -- a CIDR
+    );
+    """,
 ]

@@ -27,9 +27,11 @@ from stoker.catalog import (
     messages,
     moves,
     nodes,
+    planes,
     plans,
     stamps,
     status,
+    traffic,
     uploads,
 )
 from stoker.catalog.context import Context
@@ -52,9 +54,14 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.ConfigureBucket: (buckets.configure_bucket, Right.ADMIN, "writes"),
     messages.DeleteBucket: (buckets.delete_bucket, Right.ADMIN, "writes"),
     messages.GetStatus: (status.get_status, Right.ADMIN, "reads"),
+    messages.SetTraffic: (traffic.set_traffic, Right.ADMIN, "writes"),
+    messages.ListTraffic: (traffic.list_traffic, Right.ADMIN, "reads"),
+    messages.SetDenied: (planes.set_denied, Right.ADMIN, "writes"),
     messages.OpenBucket: (buckets.open_bucket, Right.MEMBER, "reads"),
     messages.ListBuckets: (buckets.list_buckets, Right.MEMBER, "reads"),
     messages.ListNodes: (nodes.list_nodes, Right.MEMBER, "reads"),
+    messages.ListDenied: (planes.list_denied, Right.MEMBER, "reads"),
+    messages.ListPlanes: (planes.list_planes, Right.MEMBER, "reads"),
     messages.GetPlans: (plans.get_plans, Right.READ, "reads"),
     messages.GetPlanPage: (plans.get_plan_page, Right.READ, "reads"),
     messages.Stat: (listing.stat, Right.READ, "reads"),
@@ -140,7 +147,7 @@ class Catalog:
 
         def register(context: Context) -> None:
             for beat in ask_nodes():
-                nodes.heartbeat(context, beat)
+                nodes.record(context, beat)
 
         with suppress(NoSpace):  # a full disk must still be readable
             self.transact(register, writes=True)

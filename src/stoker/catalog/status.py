@@ -10,6 +10,7 @@ from stoker.catalog.keeper_messages import KeeperBeat
 from stoker.catalog.messages import BlockCounts, ByteCounts, GetStatus, NodeInfo, Status
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.placement import count_domains
+from stoker.catalog.planes import cut_off, denied_networks
 from stoker.format.layout import Code
 
 _NEARLY_FULL = 0.95
@@ -36,7 +37,8 @@ def get_status(context: Context, request: GetStatus) -> Status:
         )
     )
     sizes = ByteCounts(logical, stored)
-    findings = _findings(present, blocks) + _keeper_findings(context)
+    denied = denied_networks(context)
+    findings = _findings(present, blocks, denied) + _keeper_findings(context)
     return Status(
         nodes,
         str(code),
@@ -45,7 +47,7 @@ def get_status(context: Context, request: GetStatus) -> Status:
         blocks,
         sizes,
         findings,
-        _notes(present, code),
+        _notes(present, code) + _traffic_notes(context, denied),
         context.directory,
         context.restored(),
     )
@@ -66,7 +68,7 @@ def _count_blocks(context: Context, absent: list[bytes]) -> BlockCounts:
     return BlockCounts(total, lacking - lost, lost)
 
 
-def _findings(nodes: list[NodeInfo], blocks: BlockCounts) -> list[str]:
+def _findings(nodes: list[NodeInfo], blocks: BlockCounts, denied: list[str]) -> list[str]:
     findings = []
     if blocks.lost:
         findings.append(f"blocks that cannot be read: {blocks.lost:,}; bring back the nodes, or run `stoker fsck`")
@@ -81,6 +83,8 @@ def _findings(nodes: list[NodeInfo], blocks: BlockCounts) -> list[str]:
             findings.append(f"node {node.id[:8]} ({node.path}) {_DISK_FINDINGS[node.disk]}")
         elif node.free_bytes < node.total_bytes * (1 - _NEARLY_FULL):
             findings.append(f"node {node.id[:8]} ({node.path}) is nearly full; free some space or add a node")
+    for node in cut_off(nodes, denied):  # it has joined or moved since they were denied
+        findings.append(f"node {node.id[:8]} ({node.address}) has only denied addresses; run `stoker plane allow`")
     return findings
 
 
@@ -108,4 +112,11 @@ def _notes(nodes: list[NodeInfo], code: Code) -> list[str]:
     for count in Counter((node.host, node.device) for node in nodes).values():
         if count > 1:
             notes.append(f"{count} nodes share one disk, and would be lost together with it")
+    return notes
+
+
+def _traffic_notes(context: Context, denied: list[str]) -> list[str]:
+    notes = [f"the network {network} is denied, until `stoker plane allow {network}`" for network in denied]
+    if context.embedded_nodes and context.row("SELECT 1 FROM traffic_rules"):
+        notes.append("there are traffic rules, which an embedded store does not enforce; `stoker serve` does")
     return notes

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from stoker.cli import backups, buckets, checkpoints, datasets, objects, snapshots, stores, upkeep
+from stoker.cli import backups, buckets, checkpoints, datasets, objects, planes, snapshots, stores, traffic, upkeep
 from stoker.cli.output import say
 from stoker.errors import MissingExtra, StokerError, from_os_error
 
@@ -14,7 +14,7 @@ from stoker.errors import MissingExtra, StokerError, from_os_error
 @click.group(
     commands=[
         command
-        for module in (stores, buckets, objects, snapshots, datasets, checkpoints, upkeep, backups)
+        for module in (stores, buckets, objects, snapshots, datasets, checkpoints, traffic, planes, upkeep, backups)
         for command in module.COMMANDS
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -2,19 +2,25 @@
 
 import operator
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from numbers import Real
 from typing import Any, cast, get_args
 
-from stoker.catalog.messages import PolicyChange
+from stoker.catalog.messages import LEAST_RATE, PolicyChange, SetTraffic
 from stoker.errors import InvalidInput
 from stoker.format.durations import Duration, parse_duration
 from stoker.format.extents import Codec
 from stoker.format.ids import ID_BYTES
-from stoker.format.limits import check_key, check_metadata, check_prefix
+from stoker.format.limits import check_bucket_name, check_key, check_metadata, check_prefix
 from stoker.format.plan import Attributes
+from stoker.format.traffic import TrafficClass
 
 Buffer = Any  # anything with the buffer protocol, which has no type before Python 3.12
+Rate = str | float
+
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 def _view(data: Buffer) -> memoryview:
@@ -111,6 +117,38 @@ def policy_change(
             raise InvalidInput(f"objects under {prefix!r} cannot expire at once; give an age, or 'off' for no rule")
     seconds = None if history is None else parse_duration(history, "history")
     return PolicyChange(cast(Codec | None, compression), seconds, rules)
+
+
+def parse_bytes(text: str) -> float:
+    """Zero for what is no size."""
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?((?:[kmg]i?)?)b?", text.strip().lower())
+    return float(match[1]) * _UNITS[match[2]] if match else 0
+
+
+def parse_rate(rate: Rate, what: str, least: float) -> float:
+    """The bytes a second in "50MB", "1GiB/s" or a number of them. Zero for "off"."""
+    if rate == "off":
+        return 0
+    number: Any = parse_bytes(rate.strip().lower().removesuffix("/s")) if isinstance(rate, str) else rate
+    if isinstance(number, Real) and least <= cast(float, number) <= sys.float_info.max:
+        return float(number)
+    smallest = f"{least / 1e6:g}MB" if least >= 1e6 else f"{least / 1e3:g}KB"
+    raise InvalidInput(f"{what} must be 'off', or bytes a second from {smallest} up, as in 50MB; not {rate!r:.60}")
+
+
+def traffic_change(
+    bucket: str | None, key: str | None, traffic_class: Any, guaranteed: Rate | None, maximum: Rate | None
+) -> SetTraffic:
+    def rate(given: Rate | None, what: str) -> float | None:
+        return None if given is None else 0 if given in (0, "0") else parse_rate(given, what, LEAST_RATE)
+
+    if bucket is not None:
+        check_bucket_name(bucket)
+    if not isinstance(key, str | None):
+        raise InvalidInput(f"key must be a str, not of type {type(key).__name__}; pass the access key alone")
+    if traffic_class not in (None, *(classes := (*get_args(TrafficClass), "default"))):
+        raise InvalidInput(f"traffic_class must be one of {', '.join(classes)}; not {traffic_class!r:.60}")
+    return SetTraffic(bucket, key, traffic_class, rate(guaranteed, "the guaranteed rate"), rate(maximum, "the maximum"))
 
 
 def whole_number(value: Any, name: str, least: int | None = None) -> int:

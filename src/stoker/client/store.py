@@ -7,7 +7,9 @@ from typing import Literal, Self
 
 from stoker.catalog import messages
 from stoker.catalog.messages import Policy as Policy
-from stoker.client.arguments import policy_change
+from stoker.catalog.messages import TrafficRule as TrafficRule
+from stoker.catalog.planes import parse_network
+from stoker.client.arguments import Rate, policy_change, traffic_change
 from stoker.client.bucket import Bucket
 from stoker.client.connection import Channel, Connection
 from stoker.client.endpoint import Config, default_location
@@ -58,6 +60,11 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<stoker.Store {self.location!r}>"
+
+    @property
+    def embedded(self) -> bool:
+        """Whether this process has opened the store's directory itself, with no server."""
+        return self._connection.session().line.endpoint.embedded
 
     def create_bucket(
         self,
@@ -130,6 +137,50 @@ class Store:
     def revoke_key(self, access_key: str) -> None:
         """End a key: at once for commits, and within 15 minutes for reads."""
         self._connection.session().call(messages.RevokeKey(access_key))
+
+    def set_traffic(
+        self,
+        *,
+        bucket: str | None = None,
+        key: str | None = None,
+        traffic_class: str | None = None,
+        guaranteed: Rate | None = None,
+        maximum: Rate | None = None,
+    ) -> TrafficRule:
+        """Change the settings that are given in the rule of a bucket or of an access key, and return them all.
+
+        `traffic_class` is "training", "checkpoint" or "background"; "default" clears it. Rates are bytes a second over
+        all nodes, from 1 MB up, as a number or as in "100MB"; "off" or 0 clears one. A rule with nothing left is
+        dropped. Nodes learn of a change within seconds. An embedded store keeps rules, but does not enforce them.
+        """
+        return self._connection.session().call(traffic_change(bucket, key, traffic_class, guaranteed, maximum))
+
+    def traffic_rules(self) -> list[TrafficRule]:
+        """Those of buckets, and then those of keys."""
+        return self._connection.session().call(messages.ListTraffic())
+
+    def planes(self) -> messages.Planes:
+        """The host addresses that nodes advertise, and the denied networks."""
+        return self._connection.session().call(messages.ListPlanes())
+
+    def deny_network(self, network: str) -> str:
+        """Have clients use no path that starts or ends in a network, or at an IP address. Returns it as a CIDR.
+
+        Raises Conflict if that would leave a node with no address.
+        """
+        network = parse_network(network)
+        self._connection.session().call(messages.SetDenied(network, denied=True))
+        return network
+
+    def allow_network(self, network: str) -> str:
+        """Undo `deny_network` for just that network, and return it as a CIDR."""
+        network, session = parse_network(network), self._connection.session()
+        # Checked here, because the catalog must also accept a repeat of a request whose reply was lost.
+        if network not in (denied := session.call(messages.ListDenied())):
+            fix = f"name one that is: {', '.join(denied)}" if denied else "there are none"
+            raise NotFound(f"{network} is not one of the denied networks; {fix}")
+        session.call(messages.SetDenied(network, denied=False))
+        return network
 
     def status(self) -> messages.Status:
         return self._connection.session().call(messages.GetStatus())

@@ -74,7 +74,7 @@ def _nodes(site: Site, status: Status) -> Iterator[Check]:
     yield from (Check("health", "problem", finding) for finding in status.findings)
     if not status.findings:
         yield Check("health", "ok", "no findings; `stoker fsck` also reads every chunk")
-    yield from (Check("redundancy", "warning", note) for note in status.notes)
+    yield from (Check("note", "warning", note) for note in status.notes)
 
 
 def _trial(site: Site) -> Check:
