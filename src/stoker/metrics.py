@@ -15,6 +15,12 @@ class Counters:
         with self._lock:
             self._totals[name] += amount
 
+    def raise_to(self, name: str, value: int) -> None:
+        """For a name that holds the largest value seen."""
+        if value > self._totals[name]:
+            with self._lock:
+                self._totals[name] = max(value, self._totals[name])
+
     def totals(self) -> dict[str, int]:
         with self._lock:
             return dict(self._totals)

@@ -8,6 +8,7 @@ import pickle
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import pytest
 import stoker
 from stoker import AccessDenied, Conflict, InvalidInput, NotFound, Prefix
 from stoker.client import packer
+from stoker.client.connection import Connection
 from stoker.format.checksum import crc32c
 from tests.support.stores import KiB, MiB, eventually, noise
 
@@ -170,7 +172,8 @@ class TestBatches:
         assert store.status().blocks.total - blocks <= 7
         wanted = ["00007", *list(data)[::40], "00007"]
         assert spent(store, "catalog_calls", lambda: bucket.get_many(wanted)) == 1
-        assert spent(store, "node_calls", lambda: bucket.get_many(wanted)) <= 6
+        unhedged = stoker.Store(Connection(replace(store._connection.config, hedging=False))).bucket(bucket.name)
+        assert spent(store, "node_calls", lambda: unhedged.get_many(wanted)) <= 6
         assert bucket.get_many(wanted) == [data[key] for key in wanted]
         assert bucket.get_many(data) == list(data.values())
         assert bucket.get_many([]) == []

@@ -5,11 +5,13 @@ and asserts that what was accepted is sane. Any other exception is a fault.
 """
 
 import random
+import select
 import struct
 from array import array
 from contextlib import suppress
 from functools import cache
 from typing import get_args
+from unittest import mock
 
 from msgspec import msgpack
 
@@ -25,12 +27,15 @@ from stoker.format.frames import decode_frames
 from stoker.format.layout import MAX_BLOCK_BYTES, chunk_range
 from stoker.format.plan import check_plans
 from stoker.format.tokens import VERSION, Claims, Right, Signer, Verifier
+from stoker.metrics import Counters
 from stoker.node.service import Node
-from stoker.transport import tcp
+from stoker.transport.exchange import Direct
+from stoker.transport.lane import Ask, Lane, Lanes
 from stoker.transport.server import Server
 from stoker.transport.service import UNDECODABLE, Call, reply_decoder
+from stoker.transport.tcp import COUNTERS
+from stoker.transport.wire import FAILURE, decode_header
 from stoker.transport.wire import HEADER_BYTES as WIRE_HEADER_BYTES
-from stoker.transport.wire import decode_header
 
 SERVICES = [Catalog, Node]
 REQUESTS = [kind for service in SERVICES for kind in get_args(service.requests.type)]
@@ -92,7 +97,7 @@ class _Echo:
 
 @cache
 def _server(service):
-    server = Server(_Echo(service), "127.0.0.1", 0)
+    server = Server(_Echo(service), ["127.0.0.1"], [0])
     server.close()
     return server
 
@@ -104,10 +109,10 @@ def serve(service, *pieces):
     while rest:
         header = decode_header(rest[:WIRE_HEADER_BYTES])
         body, rest = rest[WIRE_HEADER_BYTES:][: header.body_bytes], rest[WIRE_HEADER_BYTES + header.body_bytes :]
-        if header.failed:
+        if header.kind == FAILURE:
             answers.append(error := msgpack.decode(body, type=Failure).error())
             assert type(error) is not StokerError, error  # which is how the server reports its own bugs
-        else:
+        elif body:  # not a notice, nor the answer to a slice
             encoded, payload = msgpack.decode(body)
             answers.append((service.requests.decode(encoded), payload))
     return answers
@@ -116,13 +121,18 @@ def serve(service, *pieces):
 def receive(kind, *pieces, into=()):
     """The TCP client's call of a `kind` request, once it has been answered with `pieces`."""
     call = Call("peer", b"", kind(**dict.fromkeys(kind.__struct_fields__)), receive=into)
-    for _ in tcp._exchange(Connection(*pieces), call, b"request", 0):
-        pass
+    with mock.patch.object(Lane, "_connect"):
+        lane = Lane(("", "127.0.0.1:1"))
+    lane._socket, lane.connected = Connection(*pieces), True
+    lane.asks.append(Ask(into, sum(map(len, into))))
+    exchange = Direct(call, Lanes(), Counters(COUNTERS), 0)
+    while not exchange.ended:
+        exchange.advance([(lane, select.POLLIN)], 0)
     return call
 
 
 def framed(body, token=b"", failed=False):
-    return struct.pack("<4sB?HIII", b"STKR", 1, failed, len(token), len(body), 0, crc32c(token + body)) + token + body
+    return struct.pack("<4sB?HIII", b"STKR", 2, failed, len(token), len(body), 0, crc32c(token + body)) + token + body
 
 
 def _split_first(data):
@@ -223,7 +233,8 @@ def _locate(extent, layout):
         position += len(piece.target)
     assert position == extent.offset + extent.stored_length and layout.block == extent.block
     piece.error = Corrupt("lost")
-    assert piece.index not in Rebuild([piece], frozenset(layout.nodes[:1]), whole_pages=True).next_to_try()
+    (rebuild := Rebuild([piece], frozenset(layout.nodes[:1]), whole_pages=True)).take_stock()
+    assert piece.index not in [other.index for other in rebuild.next_to_try(lambda size: _BLOCK[:size])]
 
 
 _decode_stored = msgpack.Decoder(tuple[FrameExtent, list[bytes]]).decode

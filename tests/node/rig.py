@@ -35,7 +35,7 @@ class Rig:
 
     def call(self, request, claims=WRITER, **buffers):
         call = Call("node", SIGNER.sign(claims), request, **buffers)
-        LocalTransport({"node": self.node}, BufferPool(0)).run([call], 1)
+        LocalTransport({"node": self.node}, BufferPool(0)).flight(1, None).start(call)
         return call.result()
 
     def write(self, serial, data, claims=WRITER, sent=None):

@@ -9,10 +9,11 @@ import pytest
 from stoker import Conflict, InvalidInput, StokerError, Unavailable
 from stoker.errors import Failure
 from stoker.format.tokens import Claims, Right
+from stoker.metrics import Counters
 from stoker.transport.server import Server
-from stoker.transport.service import Call, Request
-from stoker.transport.tcp import Silent, TcpTransport
-from stoker.transport.wire import HEADER_BYTES, encode_message, split_address
+from stoker.transport.service import Call, Request, run
+from stoker.transport.tcp import COUNTERS, Silent, TcpTransport
+from stoker.transport.wire import GO, HEADER_BYTES, encode_message, frame, split_address
 from tests.support.proxy import Proxy, read_message
 from tests.support.stores import noise
 
@@ -42,7 +43,7 @@ class EchoService:
 
 @pytest.fixture
 def server():
-    server = Server(service := EchoService(), "127.0.0.1", 0)
+    server = Server(service := EchoService(), ["127.0.0.1"], [0])
     server.start()
     yield server
     service.release.set()
@@ -50,7 +51,10 @@ def server():
 
 
 def call(address, text, token=b"token", transport=None, patience=60, **buffers):
-    (transport or TcpTransport()).run([made := Call(address, token, Echo(text), **buffers)], patience)
+    run(
+        (transport or TcpTransport()).flight(patience, Counters(COUNTERS)),
+        [made := Call(address, token, Echo(text), **buffers)],
+    )
     return made.result()
 
 
@@ -88,8 +92,8 @@ def test_a_message_may_arrive_a_byte_at_a_time(server):
     ("data", "cause"),
     [
         (b"GET / HTTP/1.1\r\nHost:"[:HEADER_BYTES], "does not speak"),
-        (b"STKR\2" + bytes(15), "upgrade"),
-        (struct.pack("<4sBBHIII", b"STKR", 1, 0, 0, 2**31, 0, 0), "64 MiB"),
+        (b"STKR\3" + bytes(15), "upgrade"),
+        (struct.pack("<4sBBHIII", b"STKR", 2, 0, 0, 2**31, 0, 0), "64 MiB"),
         (encode_message(Echo("abc"))[:-1] + b"X", "damaged"),
         (encode_message(["Unknown"]), "not understood"),
     ],
@@ -105,18 +109,19 @@ def test_a_message_past_the_limit_is_not_sent(server):
 
 
 def test_senders_that_stall_give_up_their_turns(server, monkeypatch):
-    monkeypatch.setattr("stoker.transport.server._STALLED_SECONDS", 1)
+    monkeypatch.setattr("stoker.transport.connection.STALLED_SECONDS", 1)
     with ExitStack() as stack:
-        for _ in range(16):
+        for _ in range(32):
             connection = stack.enter_context(socket.create_connection(split_address(server.address)))
             connection.sendall(encode_message(Echo("stalled"), b"token", 2**20))
+            assert read_message(connection) == frame(GO)
         assert call(server.address, "", send=[bytes(2**20)]) == bytes(2**20)
         assert connection.recv(1) == b""
 
 
 def test_a_silent_service_does_not_hold_up_the_others(server):
     calls = [Call(server.address, b"token", Echo(text)) for text in ("hang", "quick")]
-    TcpTransport().run(calls, 2)
+    run(TcpTransport().flight(2, Counters(COUNTERS)), calls)
     assert isinstance(calls[0].error, Silent) and calls[1].result() == b"quick"
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import shlex
 import signal
 import sys
@@ -19,6 +20,7 @@ from stoker.client.collection import GRACE_SECONDS
 from stoker.client.store import connect
 from stoker.errors import InvalidInput, NotFound
 from stoker.format.durations import format_duration
+from stoker.format.traffic import WEIGHTS, TrafficClass
 from stoker.keeper.settings import Settings
 
 _KEEPER_OPTIONS = [
@@ -50,6 +52,12 @@ def _keeper_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _weights(context: click.Context, option: click.Parameter, text: str) -> dict[TrafficClass, float]:
+    if not re.fullmatch(r"[1-9][0-9]{0,3}(:[1-9][0-9]{0,3}){2}", text):
+        raise InvalidInput(f"--weights must be three whole numbers from 1 to 9999, as in 12:3:1; not {text!r}")
+    return dict(zip(WEIGHTS, map(float, text.split(":")), strict=True))
+
+
 def _exit_on_signals() -> None:
     def stop(number: int, frame: object) -> None:
         for name in stops:
@@ -72,11 +80,34 @@ def _wait_for_ever() -> NoReturn:
 @click.command()
 @click.argument("directory", type=click.Path(path_type=Path))
 @click.option("--nodes", type=click.IntRange(1, 256), help="How many nodes. [default: as many as it has, or 1]")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--host",
+    "hosts",
+    multiple=True,
+    default=["127.0.0.1"],
+    show_default=True,
+    help="The address to listen on. Give one for each plane, and transfers use them all.",
+)
 @click.option("--port", type=click.IntRange(0, 65535), default=7420, show_default=True, help="0 picks a free one.")
+@click.option(
+    "--weights",
+    metavar="T:C:B",
+    default=":".join(map(str, WEIGHTS.values())),
+    show_default=True,
+    callback=_weights,
+    help="The shares of training, checkpoint and background traffic on a busy node.",
+)
 @click.option("--no-keeper", is_flag=True, help="Repair, collect and back up nothing in the background.")
 @_keeper_options
-def serve(directory: Path, nodes: int | None, host: str, port: int, no_keeper: bool, **settings: Any) -> None:
+def serve(
+    directory: Path,
+    nodes: int | None,
+    hosts: tuple[str, ...],
+    port: int,
+    weights: dict[TrafficClass, float],
+    no_keeper: bool,
+    **settings: Any,
+) -> None:
     """Serve the store in DIRECTORY until stopped.
 
     \b
@@ -86,7 +117,10 @@ def serve(directory: Path, nodes: int | None, host: str, port: int, no_keeper: b
     from stoker.deploy.supervisor import Supervisor
 
     _exit_on_signals()
-    with Supervisor(directory, nodes, host, port, None if no_keeper else Settings(**settings)) as supervisor:
+    planes = [host.strip().strip("[]") for some in hosts for host in some.split(",")]
+    if not all(planes):
+        raise InvalidInput("--host is empty; give an address, or 0.0.0.0 for all of this host's")
+    with Supervisor(directory, nodes, planes, port, weights, None if no_keeper else Settings(**settings)) as supervisor:
         say(f"serving {supervisor.directory.path} at {supervisor.location} with {counted(supervisor.nodes, 'node')}")
         say(f"to use it: source {shlex.quote(str(supervisor.directory.path / 'env'))}")
         _wait_for_ever()

@@ -7,6 +7,7 @@ from stoker.client.collection import Share
 from stoker.client.misses import Misses
 from stoker.client.nodes import Nodes
 from stoker.client.session import Session, Token
+from stoker.client.window import Turns
 from stoker.transport.service import Request
 
 R = TypeVar("R")
@@ -20,6 +21,8 @@ class Access:
         self.nodes = nodes
         self.name = name
         self.token = token = Token(lambda within_seconds: session.call(opening or OpenBucket(name), within_seconds))
+        self.turns = Turns()
+        self.hedges = session.hedges and not opening  # the keeper is in no hurry
         self.share = Share(session, nodes)
         self.misses = Misses(lambda report: session.line.call(report, token, 0))
 

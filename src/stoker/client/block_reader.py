@@ -1,21 +1,19 @@
-"""Reads ranges of blocks into the caller's buffers, rebuilding what a node cannot give.
+"""Reads ranges of blocks into the caller's buffers, rebuilding what a node cannot give or is late with.
 
-All ranges for one node travel in one request. With `verify`, every page is checked against the writer's
-table of CRCs, which the layout vouches for. Without it the caller must check the bytes itself.
+With `verify`, every page is checked against the writer's table of CRCs, which the layout vouches for.
+Without it the caller must check the bytes itself.
 """
 
-from collections import defaultdict
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 from stoker.client.access import Access
+from stoker.client.fetcher import Fetcher
 from stoker.client.process import this_process
-from stoker.client.rebuild import AVOIDED, BadPage, Piece, Rebuild, Span, check_header, split_spans
-from stoker.errors import Corrupt, StaleToken, StokerError
+from stoker.client.rebuild import AVOIDED, Piece, Rebuild, Span, split_spans
+from stoker.errors import Corrupt, StokerError
 from stoker.format.checksum import PAGE_BYTES, page_table, table_slice
-from stoker.format.chunk import HEADER_BYTES, header_length
-from stoker.node.messages import ReadChunks
-from stoker.transport.service import Call
 
 _BATCH_BYTES = 16 * 2**20  # bounds a message, and the scratch memory for partial pages and rebuilding
 _BATCH_BLOCKS = 256  # bounds the files that a node holds open for one request
@@ -88,24 +86,45 @@ class _Batch:
                     edges.append((target[at - start : end - start], pages[layout.block, page][at - page : end - page]))
                 at = end
 
+    def _fetcher(self) -> Fetcher:
+        return Fetcher(self._access, self._scratch, self._tables if self._verify else None, self._fresh)
+
     def _read(self, pieces: list[Piece]) -> dict[bytes, StokerError]:
-        if avoided := self._access.nodes.avoided():
+        asked = pieces
+        if avoided := self._avoided():
             for piece in pieces:
                 if piece.layout.nodes[piece.index] in avoided:
                     piece.error = AVOIDED
-        whole = self._fetch([piece for piece in pieces if not piece.error] if avoided else pieces)
-        if whole and not avoided:
-            return {}
-        ranges = defaultdict(list)
-        for piece in pieces:
-            ranges[piece.layout.block, piece.offset].append(piece)
-        avoided = self._access.nodes.avoided()
-        return self._rebuild(
-            [Rebuild(same, avoided, self._verify) for same in ranges.values() if any(p.error for p in same)]
-        )
+            asked = [piece for piece in pieces if not piece.error]
+        with self._fetcher() as fetcher:
+            if asked:
+                fetcher.ask(asked)
+                fetcher.wait()
+            if fetcher.is_whole and len(asked) == len(pieces):
+                return {}
+            ranges: dict[tuple[bytes, int], list[Piece]] = {(p.layout.block, p.offset): [] for p in pieces if p.error}
+            for piece in pieces:
+                if (same := ranges.get((piece.layout.block, piece.offset))) is not None:
+                    same.append(piece)
+            avoided = self._avoided()
+            rebuilds = [Rebuild(same, avoided, self._verify) for same in ranges.values()]
+            self._gather(fetcher, rebuilds)
+        return self._solve([rebuild for rebuild in rebuilds if rebuild.lost])
 
-    def _rebuild(self, rebuilds: list[Rebuild]) -> dict[bytes, StokerError]:
-        self._gather(rebuilds)
+    def _avoided(self) -> frozenset[bytes]:
+        avoided, access = self._access.nodes.avoided(), self._access
+        return avoided | access.nodes.reads.laggards(time.monotonic()) if access.hedges else avoided
+
+    def _gather(self, fetcher: Fetcher, rebuilds: list[Rebuild]) -> None:
+        """Until each has enough sources, or the pieces that were late have come, or there is nobody left to ask."""
+        while rebuilds := [rebuild for rebuild in rebuilds if not rebuild.take_stock()]:
+            if wanted := [piece for rebuild in rebuilds for piece in rebuild.next_to_try(self._scratch)]:
+                fetcher.ask(wanted)
+            elif not fetcher.is_running:
+                return
+            fetcher.wait()
+
+    def _solve(self, rebuilds: list[Rebuild]) -> dict[bytes, StokerError]:
         failures: dict[bytes, StokerError] = {}
         for rebuild in rebuilds:
             block = rebuild.layout.block
@@ -120,82 +139,14 @@ class _Batch:
                 failures[block] = rebuild.failure()
         return failures
 
-    def _gather(self, rebuilds: list[Rebuild]) -> None:
-        while wanted := [
-            (rebuild, Piece(rebuild.layout, index, rebuild.offset, self._scratch(rebuild.length_in(index))))
-            for rebuild in rebuilds
-            for index in rebuild.next_to_try()
-        ]:
-            self._fetch([piece for _, piece in wanted])
-            for rebuild, piece in wanted:
-                if piece.error:
-                    rebuild.errors[piece.index] = piece.error
-                else:
-                    rebuild.sources[piece.index] = piece.target
-
     def _outvote(self, rebuild: Rebuild) -> bool:
         """Parity that was computed wrongly passes its own checksums. Look for k chunks without it."""
         rebuild.wanted = len(rebuild.layout.chunks)
-        self._gather([rebuild])
+        rebuild.forget_running()
+        with self._fetcher() as fetcher:
+            self._gather(fetcher, [rebuild])
         return any(self._matches_block(rebuild) for _ in rebuild.solutions())
 
     def _matches_block(self, rebuild: Rebuild) -> bool:
         table = self._tables[rebuild.layout.block]
         return all(page_table(p.target) == table_slice(table, p.start, len(p.target)) for p in rebuild.lost)
-
-    def _fetch(self, pieces: list[Piece]) -> bool:
-        """Fill each piece or give it an error. Returns whether all were filled."""
-        ranges: dict[bytes, list[tuple[bytes, int, int]]] = defaultdict(list)
-        targets: dict[bytes, list[memoryview]] = defaultdict(list)
-        headers: dict[bytes, memoryview] = {}
-        for piece in pieces:
-            layout = piece.layout
-            node, chunk = layout.nodes[piece.index], layout.chunks[piece.index]
-            if self._verify and chunk not in headers:
-                headers[chunk] = self._scratch(header_length(layout.length, layout.k, piece.index))
-                ranges[node].append((chunk, 0, len(headers[chunk])))
-                targets[node].append(headers[chunk])
-            ranges[node].append((chunk, HEADER_BYTES + piece.offset, len(piece.target)))
-            targets[node].append(piece.target)
-
-        calls = self._call(ranges, targets)
-        if not self._verify and not any(call.error or call.reply for call in calls.values()):
-            return True
-        tables: dict[bytes, bytes] = {}
-        for piece in pieces:
-            call, chunk = calls[piece.layout.nodes[piece.index]], piece.layout.chunks[piece.index]
-            if call.error:
-                piece.error = call.error
-            elif call.reply and chunk in call.reply:
-                piece.error = Corrupt(call.reply[chunk])
-            elif self._verify:
-                try:
-                    table = tables[chunk] = tables.get(chunk) or self._own_table(piece, headers[chunk])
-                    if page_table(piece.target) != table_slice(table, piece.offset, len(piece.target)):
-                        raise BadPage("a page of the chunk fails its checksum")
-                except Corrupt as error:
-                    piece.error = error.with_traceback(None)
-        return not any(piece.error for piece in pieces)
-
-    def _call(
-        self, ranges: dict[bytes, list[tuple[bytes, int, int]]], targets: dict[bytes, list[memoryview]]
-    ) -> dict[bytes, Call[dict[bytes, str]]]:
-        access = self._access
-        token = access.token.get()
-        calls = {
-            node: Call("", token, ReadChunks(node, ranges[node], self._fresh), (), targets[node]) for node in ranges
-        }
-        access.nodes.run(calls, access.session.timeout_seconds / 6)
-        received = 0
-        for call in calls.values():
-            if call.error is None:
-                received += sum(map(len, call.receive))
-            elif isinstance(call.error, StaleToken) and access.token.get() == token:
-                access.token.refresh()
-        access.session.counters.add("bytes_from_nodes", received)
-        return calls
-
-    def _own_table(self, piece: Piece, stored_header: memoryview) -> bytes:
-        header = check_header(stored_header, piece.layout, piece.index)
-        self._tables[header.block] = header.block_table
-        return header.own_table

@@ -1,14 +1,18 @@
 """Writes one block: encode it, and have every chunk acknowledged by a node in its own failure domain.
 
-A node that fails is replaced by a spare. With no spare, k is narrowed and m is kept.
-With fewer than m + 1 nodes the write is refused.
+A node that fails or is overdue is replaced by a spare, and laggards come last. With no spare, k is narrowed and m is
+kept, but only for a node that has failed or stays silent for seconds. With fewer than m + 1 nodes the write is refused.
 """
 
-from collections.abc import Mapping
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from stoker.client.lease import Lease
 from stoker.client.process import this_process
+from stoker.client.race import Race
 from stoker.client.retry import Deadline
 from stoker.errors import AccessDenied, DiskFailed, NoSpace, StokerError, Unavailable
 from stoker.format import erasure
@@ -17,19 +21,23 @@ from stoker.format.chunk import HEADER_BYTES, ChunkHeader, is_parity
 from stoker.format.layout import Layout, chunk_range, fitting_k, stride_of
 from stoker.node.messages import WriteChunk
 from stoker.transport.service import Call
+from stoker.transport.tcp import Silent
+from stoker.transport.wire import SMALL_BYTES
 
 
 def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
     """On return the block is durable, but it is part of no object until a commit names it."""
-    session = lease.access.session
+    session, links = lease.access.session, lease.access.nodes
     deadline = Deadline(session.timeout_seconds)
     while True:
         code, placement = lease.grant().code, lease.next_placement()
         failures: dict[bytes, StokerError] = {}
         while len(willing := [node for node in placement if node not in failures]) > code.m:
-            avoided = lease.access.nodes.avoided() | lease.refusing
+            avoided = links.avoided() | lease.refusing
             preferred = [node for node in willing if node not in avoided]
             nodes = preferred if len(preferred) > code.m else willing
+            if laggards := links.reads.laggards(now := time.monotonic()) | links.writes.laggards(now):
+                nodes = sorted(nodes, key=laggards.__contains__)
             k = fitting_k(len(data), min(code.k, len(nodes) - code.m))
             spread = Spread(lease, block, data, k, code.m)
             layout = spread.over(nodes)
@@ -63,46 +71,101 @@ class Spread:
     kept: Mapping[int, tuple[bytes, bytes]] = field(default_factory=dict)
     sent: list[tuple[bytes, bytes, int]] = field(default_factory=list)  # node, chunk and size, taken or not
     failures: dict[bytes, StokerError] = field(default_factory=dict)  # by node
+    _calls: dict[Call[None], tuple[int, bytes, bytes]] = field(default_factory=dict)  # index, node and chunk
 
     def over(self, nodes: list[bytes]) -> Layout | None:
         """Use the first of `nodes` that take a chunk, or return None if too few do."""
         data, k, count = self.data, self.k, self.k + self.m
         table, stride = page_table(data), stride_of(len(data), k)
-        placed = dict(self.kept)
-        with this_process().buffers.borrow(self.m * stride if k > 1 else 0) as scratch:
+        with self._turn(stride), this_process().buffers.borrow(self.m * stride if k > 1 else 0) as scratch:
             contents = {}
             for index in range(count):
                 start, length = chunk_range(len(data), k, index)
                 contents[index] = (scratch[(index - k) * stride :] if is_parity(k, index) else data[start:])[:length]
-            if parity := {i: content for i, content in contents.items() if is_parity(k, i) and i not in placed}:
+            if parity := {i: content for i, content in contents.items() if is_parity(k, i) and i not in self.kept}:
                 erasure.solve({index: contents[index] for index in range(k)}, parity)
-            while unplaced := {index: content for index, content in contents.items() if index not in placed}:
-                if len(nodes) < len(unplaced):
-                    return None
-                placed |= self._send(unplaced, nodes, table)
-                nodes = nodes[len(unplaced) :]
+            placed = self._place(contents, nodes, table)
+        if len(placed) < count:
+            return None
         holders, chunks = zip(*(placed[index] for index in range(count)), strict=True)
         return Layout(self.block, len(data), crc32c(table), k, chunks, holders)
 
     def give_up(self, but: Layout | None = None) -> None:
         self.lease.give_up([sent for sent in self.sent if not (but and sent[1] in but.chunks)])
 
-    def _send(
+    @contextmanager
+    def _turn(self, chunk_bytes: int) -> Iterator[None]:
+        access = self.lease.access
+        if HEADER_BYTES + chunk_bytes <= SMALL_BYTES or access.session.line.endpoint.embedded:
+            yield
+            return
+        with access.turns.one() as window:
+            began = time.monotonic()
+            yield
+            if delays := [call.delay_seconds for call in self._calls if call.delay_seconds]:
+                busy = any(call.queued for call in self._calls)
+                window.observe(began, statistics.median_low(delays), busy, time.monotonic())
+
+    def _place(
         self, contents: dict[int, memoryview], nodes: list[bytes], table: bytes
     ) -> dict[int, tuple[bytes, bytes]]:
-        lease, session = self.lease, self.lease.access.session
-        token, calls, attempts = lease.grant().token, {}, {}
+        """The node and chunk of each index that could be placed. An overdue node races its spare."""
+        access, placed = self.lease.access, dict(self.kept)
+        patience = access.session.timeout_seconds / 2
+        overdue: set[Call[None]] = set()
+        unused = nodes
+        with closing(Race(access.nodes, access.nodes.writes if access.hedges else None, patience)) as race:
+            while unplaced := contents.keys() - placed.keys():
+                awaited = {self._calls[call][0] for call in race.running if call not in overdue}
+                wanted = sorted(unplaced - awaited)
+                if 0 < len(wanted) <= len(unused):
+                    self._send(race, {index: contents[index] for index in wanted}, unused, table)
+                    access.session.counters.add("hedges", sum(self._calls[call][0] in wanted for call in overdue))
+                    unused = unused[len(wanted) :]
+                elif wanted and not awaited and self._is_hopeless(race, unplaced, len(unused), len(nodes)):
+                    break
+                ended, now = race.wait()
+                for call in ended:
+                    overdue.discard(call)
+                    index, node, chunk = self._calls[call]
+                    if call.error:
+                        self._fail(node, call.error)
+                    else:
+                        placed.setdefault(index, (node, chunk))
+                for call, (node, heat) in race.running.items():
+                    if node in heat.late and heat.has_few_late() and race.has_taken(call, heat.overdue_seconds, now):
+                        overdue.add(call)
+        return placed
+
+    def _is_hopeless(self, race: Race, unplaced: set[int], spares: int, nodes: int) -> bool:
+        """Whether to try again with fewer chunks, when all that is still running is overdue."""
+        running = {call: node for call, (node, _) in race.running.items() if self._calls[call][0] in unplaced}
+        if len({self._calls[call][0] for call in running}) + spares < len(unplaced):
+            return True
+        seconds = self.lease.access.session.timeout_seconds / 6
+        if nodes - len(self.failures) - len(running) <= self.m:
+            return False
+        if not all(race.has_taken(call, seconds, time.monotonic()) for call in running):
+            return False
+        for call, node in running.items():
+            call.error = Silent(f"{call.address} did not take a chunk in {seconds:.3g} s")
+            self.lease.access.nodes.note(node, call)
+            self._fail(node, call.error)
+        return True
+
+    def _fail(self, node: bytes, error: StokerError) -> None:
+        self.failures[node] = error
+        if isinstance(error, DiskFailed) or not isinstance(error, Unavailable):
+            self.lease.refusing.add(node)
+
+    def _send(self, race: Race, contents: dict[int, memoryview], nodes: list[bytes], table: bytes) -> None:
+        lease, calls = self.lease, {}
+        token = lease.grant().token
         for (index, content), node in zip(contents.items(), nodes, strict=False):
             chunk, own = lease.new_id(), page_table(content) if is_parity(self.k, index) else b""
-            ids = session.store, lease.bucket, self.block, chunk
+            ids = lease.access.session.store, lease.bucket, self.block, chunk
             header = ChunkHeader(index, self.k, self.m, *ids, len(self.data), table, own)
-            calls[node] = Call("", token, WriteChunk(node), send=(header.encode(), content))
-            attempts[index] = node, chunk
+            calls[node] = call = Call("", token, WriteChunk(node), send=(header.encode(), content))
+            self._calls[call] = index, node, chunk
             self.sent.append((node, chunk, HEADER_BYTES + len(content)))
-        lease.access.nodes.run(calls, session.timeout_seconds / 2)
-        for node, call in calls.items():
-            if call.error:
-                self.failures[node] = call.error
-                if isinstance(call.error, DiskFailed) or not isinstance(call.error, Unavailable):
-                    lease.refusing.add(node)
-        return {index: place for index, place in attempts.items() if place[0] not in self.failures}
+        race.start(calls, len(self.data))

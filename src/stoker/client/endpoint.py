@@ -1,5 +1,6 @@
 """From a location to a way of reaching the store there: embedded in this process, or over sockets."""
 
+import ipaddress
 import os
 import re
 from contextlib import suppress
@@ -29,9 +30,30 @@ def default_location() -> str:
     return os.environ.get("STOKER_STORE") or os.path.join(data_home, "stoker")
 
 
-def _addresses(location: str) -> list[str]:
+def _addresses(location: str) -> str:
     parts = location.removeprefix(TCP).rstrip("/").split(",")
-    return [join_address(*split_address(part.strip().removeprefix(TCP))) for part in parts]
+    return ",".join(join_address(*split_address(part.strip().removeprefix(TCP))) for part in parts)
+
+
+def _hedging(given: bool | None) -> bool:
+    text = os.environ.get("STOKER_HEDGING") or "on"
+    if given is None and text not in ("on", "off"):
+        raise InvalidInput(f"STOKER_HEDGING is {text!r}; set it to on or off")
+    if not isinstance(given, bool | None):
+        raise InvalidInput(f"hedging must be True or False, not {given!r}")
+    return text == "on" if given is None else given
+
+
+def _sources() -> list[str]:
+    """This host's address on each plane. Unlike the rest of a configuration, it must not travel with a handle."""
+    text = os.environ.get("STOKER_SOURCES", "").strip()
+    sources = [source.strip().strip("[]") for source in text.split(",")] if text else []
+    for source in sources:
+        try:
+            ipaddress.ip_address(source)
+        except ValueError:
+            raise InvalidInput(f"STOKER_SOURCES has {source!r}; list IP addresses, one for each plane") from None
+    return sources
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,7 @@ class Config:
     location: str  # an absolute path, or tcp://host:port[,host:port]
     key: Key | None  # None takes a directory's own
     timeout_seconds: float
+    hedging: bool = True
 
     @classmethod
     def resolve(
@@ -49,6 +72,7 @@ class Config:
         access_key: str | None,
         secret_key: str | None,
         timeout_seconds: float,
+        hedging: bool | None,
     ) -> Self:
         if not (isinstance(timeout_seconds, int | float) and 0 < timeout_seconds <= 86400):
             raise InvalidInput(f"timeout_seconds must be above 0 and at most a day, not {timeout_seconds!r}")
@@ -64,13 +88,13 @@ class Config:
         else:
             text = os.path.abspath(os.path.expanduser(text))
         if access_key and secret_key:
-            return cls(text, Key(str(access_key), str(secret_key)), timeout_seconds)
+            return cls(text, Key(str(access_key), str(secret_key)), timeout_seconds, _hedging(hedging))
         if access_key or secret_key or text.startswith(TCP):
             raise AccessDenied(
                 f"{text} needs an access key and its secret; set STOKER_ACCESS_KEY and STOKER_SECRET_KEY, "
                 "or source the env file that `stoker serve` wrote"
             )
-        return cls(text, None, timeout_seconds)
+        return cls(text, None, timeout_seconds, _hedging(hedging))
 
 
 class Endpoint:
@@ -79,18 +103,13 @@ class Endpoint:
     embedded = False
     collects = False  # whether deleting calls take a share of collection, for want of a keeper
 
-    def __init__(self, transport: Transport, addresses: list[str], key: Key) -> None:
+    def __init__(self, transport: Transport, address: str, key: Key) -> None:
         self.transport = transport
+        self.address = address
         self.key = key
-        self._addresses = addresses
 
-    @property
-    def address(self) -> str:
-        return self._addresses[0]
-
-    def fail_over(self) -> None:
+    def relocate(self) -> None:
         """The catalog did not answer at `address`."""
-        self._addresses = self._addresses[1:] + self._addresses[:1]
 
     def close(self) -> None:
         self.transport.close()
@@ -100,12 +119,12 @@ class _Served(Endpoint):
     """A directory that `stoker serve` holds, which may come back on another port."""
 
     def __init__(self, directory: StoreDirectory, location: str, key: Key) -> None:
-        super().__init__(TcpTransport(), _addresses(location), key)
+        super().__init__(TcpTransport(_sources()), _addresses(location), key)
         self._directory = directory
 
-    def fail_over(self) -> None:
+    def relocate(self) -> None:
         if announced := self._directory.announced():
-            self._addresses = _addresses(announced[0])
+            self.address = _addresses(announced[0])
 
 
 def _ask(nodes: list[Node]) -> list[Heartbeat]:
@@ -136,7 +155,7 @@ class _Embedded(Endpoint):
         services: dict[str, Service] = {embedded_address(node.id): node for node in nodes}
         services[str(directory.path)] = catalog
         transport = LocalTransport(services, this_process().buffers)
-        super().__init__(transport, [str(directory.path)], key or catalog.builtin_key(Right.ADMIN))
+        super().__init__(transport, str(directory.path), key or catalog.builtin_key(Right.ADMIN))
 
     def close(self) -> None:
         super().close()
@@ -147,7 +166,7 @@ class _Embedded(Endpoint):
 def open_endpoint(config: Config) -> Endpoint:
     if config.location.startswith(TCP):
         assert config.key
-        return Endpoint(TcpTransport(), _addresses(config.location), config.key)
+        return Endpoint(TcpTransport(_sources()), _addresses(config.location), config.key)
     directory = StoreDirectory(Path(config.location), config.timeout_seconds)
     deadline = Deadline(config.timeout_seconds)
     while True:

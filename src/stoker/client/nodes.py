@@ -1,18 +1,22 @@
 """Where the nodes are, and which of them to stay away from for now."""
 
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from stoker.catalog.messages import ListNodes, NodeInfo
+from stoker.catalog.messages import ListDenied, ListNodes, NodeInfo
+from stoker.client.hedging import Hedging
+from stoker.client.process import this_process
 from stoker.client.session import Session
 from stoker.errors import DiskFailed, NotFound, Unavailable
-from stoker.transport.service import Call
+from stoker.transport.service import Call, Flight, run
 from stoker.transport.tcp import Silent
-from stoker.transport.wire import join_address, split_address
+from stoker.transport.wire import hosts_of, join_address, split_address
 
 _REFRESH_SECONDS = 1.0
+_DENIED_SECONDS = 5.0
 _PROBE_SECONDS = 3.0
 # How long a node is avoided. Trying one that refuses costs nothing; trying a silent one costs a wait.
 _AVOID_REFUSING_SECONDS = 1.0
@@ -23,12 +27,19 @@ class Nodes:
     """Avoiding a node is only ever a preference: readers and writers try it when nothing else will do."""
 
     def __init__(self, session: Session) -> None:
+        self.reads = Hedging(least_delay_seconds=0.002, least_overdue_seconds=0.05)
+        self.writes = Hedging(least_delay_seconds=0.02, least_overdue_seconds=0.5)
         self._session = session
         self._known: dict[bytes, NodeInfo] = {}
         self._addresses: dict[bytes, str] = {}
         self._not_up: frozenset[bytes] = frozenset()
         self._avoid_until: dict[bytes, float] = {}
         self._refreshed = -_REFRESH_SECONDS
+        self._denied_due = math.inf  # never, while every node has one address
+
+    @property
+    def count(self) -> int:
+        return len(self._addresses)
 
     def avoided(self) -> frozenset[bytes]:
         if not self._known:
@@ -42,24 +53,39 @@ class Nodes:
         return self._not_up.union(self._avoid_until)
 
     def run(self, calls: Mapping[bytes, Call[Any]], patience_seconds: float) -> None:
-        """Send each node its call. One that has been replaced is answered with NotFound."""
+        """Send each node its call, and wait for them all."""
+        self.address(calls)
+        run(self.flight(patience_seconds), [call for call in calls.values() if not call.error])
+        for node, call in calls.items():
+            self.note(node, call)
+
+    def flight(self, patience_seconds: float) -> Flight:
+        if (now := time.monotonic()) > self._denied_due:
+            self._denied_due = now + _DENIED_SECONDS
+            this_process().renewer.start()
+            this_process().renewer.later(self._learn_denied)
+        return self._session.line.endpoint.transport.flight(patience_seconds, self._session.counters)
+
+    def address(self, calls: Mapping[bytes, Call[Any]]) -> None:
+        """Give each call its node's address, or NotFound if that node has been replaced."""
         if not calls.keys() <= self._known.keys():
             self._refresh(None)
         elif not calls.keys() <= self._addresses.keys():  # a node that was replaced may have been put back
             self._refresh_if_due()
-        sendable = []
         for node, call in calls.items():
             if address := self._addresses.get(node):
                 call.address = address
-                sendable.append(call)
+                self._session.counters.add("node_calls")
             else:
                 call.error = NotFound("it has been replaced by an empty node")
-        self._session.counters.add("node_calls", len(sendable))
-        self._session.line.endpoint.transport.run(sendable, patience_seconds)
-        for node, call in calls.items():
-            if isinstance(call.error, Unavailable) and not isinstance(call.error, DiskFailed):
-                seconds = _AVOID_SILENT_SECONDS if isinstance(call.error, Silent) else _AVOID_REFUSING_SECONDS
-                self._avoid_until[node] = time.monotonic() + seconds
+
+    def note(self, node: bytes, call: Call[Any]) -> None:
+        """Learn from a call that has ended. A node that only kept it waiting for its turn has not failed."""
+        if isinstance(call.error, Unavailable) and not isinstance(call.error, DiskFailed):
+            if isinstance(call.error, Silent):
+                self._avoid_until[node] = time.monotonic() + _AVOID_SILENT_SECONDS
+            elif not call.busy:
+                self._avoid_until[node] = time.monotonic() + _AVOID_REFUSING_SECONDS
 
     def probe(self, calls: Mapping[bytes, Call[Any]]) -> dict[bytes, str]:
         """Try nodes afresh, whatever they did before. Returns why each call that failed did."""
@@ -83,11 +109,19 @@ class Nodes:
             if known.get(node, before).pid != before.pid:  # restarted, so what it did before is forgiven
                 self._avoid_until.pop(node, None)
         self._addresses = {node: self._reachable(info.address) for node, info in known.items() if info.state != "gone"}
+        if self._denied_due == math.inf and any("," in address for address in self._addresses.values()):
+            self._denied_due = time.monotonic() + _DENIED_SECONDS
+            self._learn_denied()
         self._known = known
         self._not_up = frozenset(node for node, info in known.items() if info.state != "up")
+
+    def _learn_denied(self) -> None:
+        with suppress(Unavailable):
+            if not self._session.line.closed:
+                self._session.line.endpoint.transport.deny(self._session.call(ListDenied(), 0))
 
     def _reachable(self, address: str) -> str:
         """A node that listens on every interface is on the catalog's host."""
         if not address.startswith(("0.0.0.0:", "[::]:")):
             return address
-        return join_address(split_address(self._session.line.endpoint.address)[0], split_address(address)[1])
+        return join_address(hosts_of(self._session.line.endpoint.address)[0], split_address(address)[1])

@@ -1,7 +1,7 @@
 """Which ranges of which chunks a read needs, and which others can stand in for them. No I/O."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -14,6 +14,9 @@ from stoker.format.layout import Layout, chunk_range, stride_of
 Span = tuple[Layout, int, memoryview]  # a block, an offset in it, and where the bytes from there go
 
 AVOIDED = Unavailable("it was not asked")
+# With these two a piece's call is still running, and may yet fill it.
+COMING = Unavailable("it has not answered yet")
+LATE = Unavailable("it is late")
 
 _MOST_SOLUTIONS = 1024
 
@@ -67,26 +70,51 @@ class Rebuild:
         self.layout = layout = pieces[0].layout
         self.offset = pieces[0].offset
         self.wanted = layout.k  # how many sources to gather
+        self.errors: dict[int, StokerError] = {}
+        self.sources: dict[int, memoryview] = {}
+        self._avoided = avoided
         length = max(len(piece.target) for piece in self.lost)
-        self._length = page_count(length) * PAGE_BYTES if whole_pages else length
-        self.errors = {piece.index: piece.error for piece in self.lost if piece.error is not AVOIDED}
-        self.sources = {
-            piece.index: piece.target[: self.length_in(piece.index)]
-            for piece in pieces
-            if not piece.error and len(piece.target) >= self.length_in(piece.index)
-        }
-        if not self.length_in(layout.k - 1):  # past the end of the last data chunk there are only zeros
+        length = page_count(length) * PAGE_BYTES if whole_pages else length
+        stride = stride_of(layout.length, layout.k)
+        # Only the last data chunk can be shorter than the others. Past its end there are only zeros.
+        self._length = min(length, stride - self.offset, layout.length - self.offset)
+        self._last_length = max(0, min(length, layout.length - stride * (layout.k - 1) - self.offset))
+        if not self._last_length:
             self.sources[layout.k - 1] = memoryview(b"")
-        untried = set(range(len(layout.chunks))) - self.sources.keys() - self.errors.keys()
-        self._untried = sorted(untried, key=lambda index: (layout.nodes[index] in avoided, index))
+        self._asked = pieces
 
     def length_in(self, index: int) -> int:
-        return max(0, min(self._length, chunk_range(self.layout.length, self.layout.k, index)[1] - self.offset))
+        return self._last_length if index == self.layout.k - 1 else self._length
 
-    def next_to_try(self) -> list[int]:
-        count = max(0, self.wanted - len(self.sources))
-        chosen, self._untried = self._untried[:count], self._untried[count:]
+    def take_stock(self) -> bool:
+        """Look at what has come of the pieces that were asked for. Returns whether nothing more is needed."""
+        asked, self._asked = self._asked, []
+        for piece in asked:
+            if piece.error is LATE or piece.error is COMING:
+                self._asked.append(piece)
+            elif not piece.error:
+                if len(piece.target) >= (length := self.length_in(piece.index)):
+                    self.sources[piece.index] = piece.target[:length]
+            elif piece.error is not AVOIDED:
+                self.errors[piece.index] = piece.error
+        self.lost = [piece for piece in self.lost if piece.error]
+        return not self.lost or len(self.sources) >= self.wanted
+
+    def next_to_try(self, scratch: Callable[[int], memoryview]) -> list[Piece]:
+        """Pieces to fetch, such that there will be enough even if those that are late never come."""
+        layout = self.layout
+        tried = {piece.index for piece in self._asked}.union(self.sources, self.errors)
+        untried = [index for index in range(len(layout.chunks)) if index not in tried]
+        if self._avoided:
+            untried.sort(key=lambda index: layout.nodes[index] in self._avoided)
+        count = max(0, self.wanted - len({p.index for p in self._asked if p.error is COMING}.union(self.sources)))
+        chosen = [Piece(layout, index, self.offset, scratch(self.length_in(index))) for index in untried[:count]]
+        self._asked += chosen
         return chosen
+
+    def forget_running(self) -> None:
+        """Those calls have been abandoned, so their chunks may be asked for again."""
+        self._asked = []
 
     def solutions(self) -> Iterator[bool]:
         """Fill the lost pieces from one choice of k sources after another."""

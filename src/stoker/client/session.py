@@ -11,7 +11,7 @@ from stoker.client.process import this_process
 from stoker.client.retry import Deadline
 from stoker.errors import InvalidInput, StaleToken, Unavailable
 from stoker.format.tokens import answer
-from stoker.transport.service import Call, Request
+from stoker.transport.service import Call, Request, run
 
 R = TypeVar("R")
 
@@ -67,7 +67,7 @@ class CatalogLine:
         while not self.closed:
             call = Call(self.endpoint.address, token.get() if token else b"", request)
             self.counters.add("catalog_calls")
-            self.endpoint.transport.run((call,), patience)
+            run(self.endpoint.transport.flight(patience, self.counters), (call,))
             if isinstance(call.error, StaleToken) and token and not refreshed:
                 token.refresh(within_seconds)
                 refreshed = True
@@ -75,7 +75,7 @@ class CatalogLine:
             if not isinstance(call.error, Unavailable):
                 return call.result()
             again = deadline.pause()
-            self.endpoint.fail_over()
+            self.endpoint.relocate()
             if on_failure:
                 on_failure(call)
             if not again:
@@ -98,6 +98,7 @@ class Session:
         self.store = self.token.grant.store
         self.counters = self.line.counters = this_process().counters[self.store]
         self.timeout_seconds = config.timeout_seconds
+        self.hedges = config.hedging and not self.line.endpoint.embedded
 
     def call(self, request: Request[R], within_seconds: float | None = None) -> R:
         return self.line.call(request, self.token, within_seconds)

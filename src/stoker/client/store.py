@@ -31,14 +31,16 @@ def connect(
     access_key: str | None = None,
     secret_key: str | None = None,
     timeout_seconds: float = 30,
+    hedging: bool | None = None,
 ) -> "Store":
     """Open the store at `location`: a directory, which is made a store if it is new, or `tcp://host:port`.
 
     The default is STOKER_STORE, and then a directory under the user's data home. A served store takes its key
     from STOKER_ACCESS_KEY and STOKER_SECRET_KEY; a directory needs none. Each step of a call waits
-    `timeout_seconds` for a catalog or nodes that are away, and then raises.
+    `timeout_seconds` for a catalog or nodes that are away, and then raises. `hedging` has calls go around a slow
+    node; it is on unless STOKER_HEDGING is "off".
     """
-    connection = Connection(Config.resolve(location, access_key, secret_key, timeout_seconds))
+    connection = Connection(Config.resolve(location, access_key, secret_key, timeout_seconds, hedging))
     connection.session(min(timeout_seconds, _FIRST_CONTACT_SECONDS))
     return Store(connection)
 

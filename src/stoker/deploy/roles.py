@@ -22,8 +22,11 @@ from stoker.client.directory import StoreDirectory, describe_node
 from stoker.client.endpoint import Config
 from stoker.client.session import Session
 from stoker.errors import Failure, InvalidInput, NoSpace, StokerError, Unavailable
+from stoker.format.traffic import TrafficClass
 from stoker.keeper.settings import Settings
+from stoker.node.gate import SharesGate
 from stoker.node.service import Node
+from stoker.node.shares import Shares
 from stoker.transport.server import Server
 
 _KEEPER_NICENESS = 5
@@ -31,18 +34,19 @@ _KEEPER_NICENESS = 5
 
 class CatalogRole(msgspec.Struct, tag=True):
     path: str
-    host: str
-    port: int
+    hosts: list[str]
+    ports: list[int]
 
 
 class NodeRole(msgspec.Struct, tag=True):
     path: str
-    host: str
-    port: int  # a preference: clients learn a node's address from the catalog
+    hosts: list[str]
+    ports: list[int]  # a preference: clients learn a node's address from the catalog
     store: bytes
     public_key: bytes
     catalog: str
     key: Key
+    weights: dict[TrafficClass, float]
 
 
 class KeeperRole(msgspec.Struct, tag=True):
@@ -61,7 +65,7 @@ def _report(outcome: str | Failure) -> None:
 
 
 def _run_catalog(role: CatalogRole) -> None:
-    server = Server(StoreDirectory(Path(role.path)).open_catalog(), role.host, role.port)
+    server = Server(StoreDirectory(Path(role.path)).open_catalog(), role.hosts, role.ports)
     server.start()
     _report(server.address)
     threading.Event().wait()
@@ -69,10 +73,11 @@ def _run_catalog(role: CatalogRole) -> None:
 
 def _run_node(role: NodeRole) -> None:
     node = Node(Path(role.path), role.store, role.public_key)
+    gate = SharesGate(Shares(role.weights))
     try:
-        server = Server(node, role.host, role.port)
+        server = Server(node, role.hosts, role.ports, gate)
     except InvalidInput:
-        server = Server(node, role.host, 0)
+        server = Server(node, role.hosts, [0] * len(role.hosts), gate)
     server.start()
     session, ready = None, False
     while True:
@@ -80,7 +85,7 @@ def _run_node(role: NodeRole) -> None:
         # Reads and writes go on while the catalog is away, or cannot write.
         with suppress(Unavailable, NoSpace):
             session = session or Session(Config(role.catalog, role.key, 2 * HEARTBEAT_SECONDS))
-            session.call(beat)
+            gate.configure(session.call(beat))
         if not ready:
             _report(server.address)
             ready = True

@@ -17,6 +17,7 @@ from stoker.client.retry import Deadline
 from stoker.deploy.roles import CatalogRole, KeeperRole, NodeRole, Role
 from stoker.errors import Conflict, Failure, InvalidInput, StokerError, Unavailable
 from stoker.format.tokens import Right
+from stoker.format.traffic import TrafficClass
 from stoker.keeper.settings import Settings
 from stoker.transport.service import OpenFile
 from stoker.transport.wire import join_address, split_address
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 _LOCK_SECONDS = 3  # long enough for the roles of a supervisor that was just killed to notice
 _START_SECONDS = 120
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 10.0
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # Without these glibc hands each freed batch back to the kernel, and the next one faults it in again.
 _MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(256 * 2**20), "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20)}
 
@@ -92,7 +94,7 @@ class _Child:
                 if isinstance(report, Failure):
                     cause = report.message
                 elif not isinstance(self._role, KeeperRole):
-                    self._role.port = split_address(report)[1]
+                    self._role.ports = [split_address(address)[1] for address in report.split(",")]
                 if not self._reported.is_set():
                     self._first_report = report.error() if isinstance(report, Failure) else report
                     self._reported.set()
@@ -103,14 +105,24 @@ class _Child:
 class Supervisor:
     """Entering starts the store and writes `env` in its directory; leaving stops it."""
 
-    def __init__(self, path: Path, nodes: int | None, host: str, port: int, keeper: Settings | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        nodes: int | None,
+        hosts: list[str],
+        port: int,
+        weights: dict[TrafficClass, float],
+        keeper: Settings | None,
+    ) -> None:
+        if len(hosts) > 1 and (_EVERYWHERE.keys() & hosts or len(set(hosts)) < len(hosts)):
+            raise InvalidInput(f"{', '.join(hosts)} are not planes; give each address once, and none that means all")
         self.directory = StoreDirectory(path)
         existing = self.directory.node_count()
         if nodes is not None and nodes < existing:
             raise InvalidInput(f"{path} has {existing} nodes, all holding data; serve it with at least that many")
         self.nodes = nodes or existing
         self.location = ""
-        self._host, self._port, self._keeper = host, port, keeper
+        self._hosts, self._port, self._weights, self._keeper = hosts, port, weights, keeper
         self._children: list[_Child] = []
         self._lock: OpenFile | None = None
 
@@ -143,15 +155,17 @@ class Supervisor:
         admin_key, node_key = catalog.builtin_key(Right.ADMIN), catalog.builtin_key(Right.NODE)
         catalog.close()
 
-        self._children.append(_Child("catalog", CatalogRole(str(directory.path), self._host, self._port), lock))
+        hosts, planes = self._hosts, len(self._hosts)
+        self._children.append(_Child("catalog", CatalogRole(str(directory.path), hosts, [self._port] * planes), lock))
         if isinstance(address := self._children[0].first_report(), StokerError):
             raise address
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
-        self.location = TCP + join_address(host, split_address(address)[1])
+        loopback = _EVERYWHERE.get(hosts[0])
+        self.location = TCP + (join_address(loopback, split_address(address)[1]) if loopback else address)
 
         for number in range(self.nodes):
             path = str(directory.node_path(number))
-            role = NodeRole(path, self._host, 0, catalog.store, catalog.public_key, self.location, node_key)
+            identity = catalog.store, catalog.public_key, self.location, node_key
+            role = NodeRole(path, hosts, [0] * planes, *identity, self._weights)
             self._children.append(_Child(f"node {number}", role, lock))
         errors = [report for child in self._children[1:] if isinstance(report := child.first_report(), StokerError)]
         for error in errors:  # a bad disk must not keep the store down, but a mistake should be put right

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 TrafficClass = Literal["training", "checkpoint", "background"]
 
+WEIGHTS: dict[TrafficClass, float] = {"training": 12, "checkpoint": 3, "background": 1}
+
 
 class Rule(Struct, frozen=True):
     """For an access key or a bucket. Rates are in bytes a second, and 0 is none.

@@ -1,5 +1,6 @@
 """The requests that a node answers. Each names the node, since another may have taken over its address."""
 
+from operator import itemgetter
 from typing import Annotated
 
 from msgspec import Meta
@@ -11,6 +12,8 @@ from stoker.transport.service import Request
 
 SHARDS = 256  # directories that a node spreads its chunks over
 MAX_BATCH_CHUNKS = 4096
+
+_length = itemgetter(2)
 
 _Chunks = Annotated[list[Id], Meta(max_length=MAX_BATCH_CHUNKS)]
 _Shard = Annotated[int, Meta(ge=0, le=SHARDS)]
@@ -32,6 +35,9 @@ class ReadChunks(Request[dict[Id, str]]):
     node: Id
     ranges: list[tuple[Id, _Size, _Size]]
     fresh: bool = False  # from the disk, not from files that are open or pages that are cached
+
+    def reply_bytes(self) -> int:
+        return sum(map(_length, self.ranges))
 
 
 class ListChunks(Request[dict[Id, int]]):

@@ -1,9 +1,11 @@
 """Calls to services in this process, for an embedded store."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from stoker.errors import Failure, StokerError, Unavailable
+from stoker.metrics import Counters
 from stoker.transport.buffers import BufferPool
 from stoker.transport.service import DIRECT_BYTES, NO_PAYLOAD, Call, DirectFile, Service, decode_request, read_range
 from stoker.transport.wire import HEADER_BYTES, encode_message
@@ -15,6 +17,26 @@ def _gather(parts: Iterable[bytes | memoryview], target: memoryview) -> None:
         target[at : (at := at + len(part))] = part
 
 
+class _Flight:
+    def __init__(self, perform: Callable[[Call[Any]], None]) -> None:
+        self._perform = perform
+        self._ended: list[Call[Any]] = []
+
+    def start(self, call: Call[Any]) -> None:
+        try:
+            self._perform(call)
+        except StokerError as error:
+            call.error = Failure.of(error).error()  # with no traceback, whose frames would keep files open
+        self._ended.append(call)
+
+    def wait(self, until: float = math.inf) -> list[Call[Any]]:
+        ended, self._ended = self._ended, []
+        return ended
+
+    def abandon(self) -> None:
+        self._ended = []
+
+
 class LocalTransport:
     """Requests are encoded and decoded as on a socket, so both kinds of store accept and refuse the same ones."""
 
@@ -22,12 +44,11 @@ class LocalTransport:
         self._services = services
         self._buffers = buffers
 
-    def run(self, calls: Sequence[Call[Any]], patience_seconds: float) -> None:
-        for call in calls:
-            try:
-                self._run(call)
-            except StokerError as error:
-                call.error = Failure.of(error).error()  # with no traceback, whose frames would keep files open
+    def flight(self, patience_seconds: float, counters: Counters) -> _Flight:
+        return _Flight(self._run)
+
+    def deny(self, networks: Sequence[str]) -> None:
+        pass
 
     def _run(self, call: Call[Any]) -> None:
         service = self._services.get(call.address)

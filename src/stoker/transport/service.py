@@ -1,7 +1,8 @@
 """What a service is, and what a call to one is, however it travels."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args
 
@@ -9,11 +10,14 @@ import msgspec
 
 from stoker.errors import InvalidInput, StokerError
 from stoker.format.tokens import Claims
+from stoker.metrics import Counters
 
 R = TypeVar("R")
 
 NO_PAYLOAD = memoryview(b"")
 DIRECT_BYTES = 2 * 2**20  # a good size for the buffer of a DirectFile
+
+NOTICE_SECONDS = 0.5  # how often a service tells a caller that it is still busy
 
 SECTOR_BYTES = 4096
 # What decoding a body can raise. InvalidInput comes from a struct that checks itself.
@@ -22,6 +26,10 @@ UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, InvalidI
 
 class Request(msgspec.Struct, Generic[R], array_like=True, tag=True):
     """A request whose reply is an `R`. Every request must be safe to repeat."""
+
+    def reply_bytes(self) -> int:
+        """How large a payload it asks for."""
+        return 0
 
 
 @cache
@@ -81,6 +89,17 @@ class Service(Protocol):
         """The reply and its payload. `payload` is page-aligned, and valid only until this returns."""
 
 
+Leave = Callable[[], None]
+
+
+class Gate(Protocol):
+    def enter(self, claims: Claims, size: int, writing: bool, on_busy: Callable[[], None]) -> Leave | None:
+        """Wait for a payload's turn, calling `on_busy` at once if it must wait, and then every NOTICE_SECONDS.
+
+        Returns what ends the turn, if anything need. That may be called more than once.
+        """
+
+
 def decode_request(service: Service, body: bytes | bytearray) -> Any:
     try:
         return service.requests.decode(body)
@@ -93,7 +112,7 @@ def decode_request(service: Service, body: bytes | bytearray) -> Any:
 class Call(msgspec.Struct, Generic[R], eq=False):
     """One request, with the buffers that its payload comes from and that its reply's payload lands in."""
 
-    address: str
+    address: str  # or several, joined by commas, that lead to one service
     token: bytes
     request: Request[R]
     send: Sequence[bytes | memoryview] = ()
@@ -101,6 +120,11 @@ class Call(msgspec.Struct, Generic[R], eq=False):
     reply: R | None = None
     error: StokerError | None = None
     sent: bool = False  # whether the service may have seen it
+    started: float = 0.0  # when it was sent, or was told that its turn had come
+    seconds: float = 0.0  # from then until it ended
+    busy: bool = False  # it is waiting for its turn
+    queued: bool = False  # it has had to
+    delay_seconds: float = 0.0  # from being sent until its turn came, for a large payload
 
     def result(self) -> R:
         if self.error:
@@ -108,11 +132,34 @@ class Call(msgspec.Struct, Generic[R], eq=False):
         return cast(R, self.reply)
 
 
-class Transport(Protocol):
-    def run(self, calls: Sequence[Call[Any]], patience_seconds: float) -> None:
-        """Give every call its reply or its error. Once this returns or raises, no buffer is touched again.
+class Flight(Protocol):
+    """Calls that are under way. They make progress only inside `start` and `wait`, in the caller's thread."""
 
-        A call fails when its service has been silent for `patience_seconds`.
-        """
+    def start(self, call: Call[Any]) -> None: ...
+
+    def wait(self, until: float = math.inf) -> list[Call[Any]]:
+        """The next calls to get their reply or their error; none if there are no more, or the time has come."""
+
+    def abandon(self) -> None:
+        """Give up the calls that have not ended. Once this returns, their buffers are never touched again."""
+
+
+class Transport(Protocol):
+    def flight(self, patience_seconds: float, counters: Counters) -> Flight:
+        """One of its calls fails when its service has been silent for `patience_seconds`."""
+
+    def deny(self, networks: Sequence[str]) -> None:
+        """Stay off the paths that start or end in these networks, where a service has another."""
 
     def close(self) -> None: ...
+
+
+def run(flight: Flight, calls: Iterable[Call[Any]]) -> None:
+    """Give every call its reply or its error. Once this returns or raises, no buffer is touched again."""
+    try:
+        for call in calls:
+            flight.start(call)
+        while flight.wait():
+            pass
+    finally:
+        flight.abandon()

@@ -1,6 +1,8 @@
 """Messages on a socket: a fixed header, a token, a MessagePack body and a raw payload."""
 
 import struct
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,10 +11,17 @@ from stoker.errors import Failure, InvalidInput, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.limits import check_message_size
 
-VERSION = 1
+VERSION = 2
+
+# A larger payload waits for its turn at the service, and travels in slices where there are several paths.
+SMALL_BYTES = 256 * 1024
+
+# The kinds of message. A request or its reply; an error; two notices that may come before a reply; and a transfer's.
+PLAIN, FAILURE, BUSY, GO, BEGIN, PUSH, END, PULL, PING = range(9)
+SLICE = struct.Struct("<16sII")  # what a transfer's messages start with: its id, an offset and a length
 
 _MAGIC = b"STKR"
-_HEADER = struct.Struct("<4sB?HIII")
+_HEADER = struct.Struct("<4sBBHIII")
 HEADER_BYTES = _HEADER.size
 
 
@@ -28,7 +37,7 @@ _encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 class Header(msgspec.Struct, gc=False):
     magic: bytes
     version: int
-    failed: bool  # the body is a Failure
+    kind: int
     token_bytes: int
     body_bytes: int
     payload_bytes: int
@@ -41,6 +50,8 @@ def decode_header(data: bytes | bytearray) -> Header:
         raise InvalidInput(f"the other side does not speak Stoker's protocol (it sent {bytes(data)!r})")
     if header.version != VERSION:
         raise InvalidInput(f"wire formats {header.version} and {VERSION} do not match; upgrade the older side")
+    if header.kind > PING:
+        raise damaged()
     check_message_size(header.body_bytes + header.payload_bytes)
     return header
 
@@ -49,16 +60,31 @@ def damaged() -> Unavailable:
     return Unavailable("a message was damaged on its way; check the network")
 
 
-def encode_message(message: Any, token: bytes = b"", payload_bytes: int = 0) -> bytes:
-    """All of a message but its payload."""
+def encode_body(message: Any) -> bytes:
     try:
-        body = _encode(message)
+        return _encode(message)
     except (TypeError, OverflowError, UnicodeEncodeError) as error:
         raise InvalidInput(f"an argument cannot be sent: {error}") from error
+
+
+def frame(kind: int, body: bytes = b"", token: bytes = b"", payload_bytes: int = 0) -> bytes:
+    """All of a message but its payload."""
     check_message_size(len(body) + payload_bytes)
     rest = token + body
-    failed = type(message) is Failure
-    return _HEADER.pack(_MAGIC, VERSION, failed, len(token), len(body), payload_bytes, crc32c(rest)) + rest
+    return _HEADER.pack(_MAGIC, VERSION, kind, len(token), len(body), payload_bytes, crc32c(rest)) + rest
+
+
+def encode_message(message: Any, token: bytes = b"", payload_bytes: int = 0) -> bytes:
+    return frame(FAILURE if type(message) is Failure else PLAIN, encode_body(message), token, payload_bytes)
+
+
+def overlaps(starts: Sequence[int], offset: int, length: int) -> Iterator[tuple[int, int, int]]:
+    """Where a slice lies in a payload whose parts begin at `starts`, as (part, offset in it, length)."""
+    part = bisect_right(starts, offset) - 1
+    while length:
+        count = min(length, starts[part + 1] - offset)
+        yield part, offset - starts[part], count
+        part, offset, length = part + 1, offset + count, length - count
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -71,3 +97,8 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def hosts_of(addresses: str) -> list[str]:
+    """A service on several planes has an address on each, joined by commas."""
+    return [split_address(address)[0] for address in addresses.split(",")]

@@ -1,0 +1,118 @@
+"""The server's end of a connection: blocking reads, and sending ranges of files."""
+
+import operator
+import os
+import socket
+import struct
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from stoker.transport.buffers import BufferPool
+from stoker.transport.service import DIRECT_BYTES, DirectFile, FileRange, OpenFile, read_range
+
+STALLED_SECONDS = 5  # a peer is dropped after this in the middle of a payload, since others may be waiting their turn
+
+_SILENCE_SECONDS = 120  # and after this if it neither sends nor receives
+_DISCARD_BYTES = 64 * 1024
+_SENDFILE_BYTES = 32 * 1024  # below this, gathering ranges into one send is cheaper
+_GATHER_BYTES = 256 * 1024
+
+_length = operator.itemgetter(2)
+
+
+def size_of(ranges: Iterable[FileRange]) -> int:
+    return sum(map(_length, ranges))
+
+
+def _set_timeout(connection: socket.socket, option: int, seconds: int) -> None:
+    """Unlike `settimeout`, this costs no poll before each call."""
+    connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
+
+
+def prepare(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        _set_timeout(connection, option, _SILENCE_SECONDS)
+
+
+def receive_payload(connection: socket.socket, target: memoryview) -> None:
+    _set_timeout(connection, socket.SO_RCVTIMEO, STALLED_SECONDS)
+    while target:
+        count = connection.recv_into(target, 0, socket.MSG_WAITALL)
+        if not count:
+            raise ConnectionResetError
+        target = target[count:]
+    _set_timeout(connection, socket.SO_RCVTIMEO, _SILENCE_SECONDS)
+
+
+def receive(connection: socket.socket, size: int) -> bytes:
+    data = connection.recv(size, socket.MSG_WAITALL) if size else b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        data += more
+    return data
+
+
+def discard(connection: socket.socket, size: int) -> None:
+    while size:
+        size -= len(receive(connection, min(size, _DISCARD_BYTES)))
+
+
+def _send_file(connection: socket.socket, file: OpenFile, offset: int, length: int) -> int:
+    """Send what can be read of a range, and return how much that was."""
+    done = 0
+    with suppress(OSError):  # if the fault is the socket's, the next send meets it too
+        while done < length and (count := os.sendfile(connection.fileno(), file.fd, offset + done, length - done)):
+            done += count
+    return done
+
+
+def _send_ranges(connection: socket.socket, message: bytes, ranges: Sequence[FileRange], buffer: memoryview) -> None:
+    """Large ranges go straight from the page cache to the socket. Small ones are gathered in `buffer` first."""
+    used, capacity = len(message), len(buffer)
+    buffer[:used] = message
+    for file, offset, length in ranges:
+        if length < _SENDFILE_BYTES and used + length <= capacity:
+            read_range(file, offset, buffer[used : (used := used + length)])
+            continue
+        done = 0
+        if length >= _SENDFILE_BYTES and file:
+            if used:
+                connection.sendall(buffer[:used], socket.MSG_MORE)
+            used, done = 0, _send_file(connection, file, offset, length)
+        while done < length:
+            if used == capacity:
+                connection.sendall(buffer, socket.MSG_MORE)
+                used = 0
+            count = min(length - done, capacity - used)
+            read_range(file, offset + done, buffer[used : used + count])
+            used += count
+            done += count
+    if used:
+        connection.sendall(buffer[:used])
+
+
+def _send_direct(connection: socket.socket, message: bytes, ranges: Sequence[FileRange], buffer: memoryview) -> None:
+    connection.sendall(message)
+    for file, offset, length in ranges:
+        if isinstance(file, DirectFile):
+            for piece in file.pieces(offset, length, buffer):
+                connection.sendall(piece)
+        else:
+            _send_ranges(connection, b"", [(file, offset, length)], buffer)
+
+
+def send(connection: socket.socket, message: bytes, ranges: Sequence[FileRange], buffers: BufferPool) -> None:
+    if not (size := size_of(ranges)):
+        connection.sendall(message)
+    elif any(type(file) is DirectFile for file, _, _ in ranges):
+        with buffers.borrow(DIRECT_BYTES) as buffer:
+            _send_direct(connection, message, ranges, buffer)
+    elif size < _SENDFILE_BYTES:  # too little to be worth a borrowed buffer
+        _send_ranges(connection, message, ranges, memoryview(bytearray(len(message) + size)))
+    elif len(ranges) == 1 and len(message) < _SENDFILE_BYTES:  # nothing to gather, as in most slices
+        _send_ranges(connection, message, ranges, memoryview(bytearray(_SENDFILE_BYTES)))
+    else:
+        with buffers.borrow(max(_GATHER_BYTES, len(message))) as buffer:
+            _send_ranges(connection, message, ranges, buffer)

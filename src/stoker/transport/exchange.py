@@ -1,0 +1,104 @@
+"""One call under way: what all have in common, and the call to a service that has a single path."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from stoker.errors import Failure, InvalidInput, StokerError, Unavailable
+from stoker.metrics import Counters
+from stoker.transport.lane import Ask, Lane, Lanes
+from stoker.transport.service import UNDECODABLE, Call, reply_decoder
+from stoker.transport.wire import BUSY, FAILURE, GO, SMALL_BYTES, encode_message
+
+Ready = Sequence[tuple[Lane, int]]  # lanes, and the events that a poll found on them
+
+
+class Exchange:
+    """Its flight polls `lanes`, and calls `advance` when one is ready or `wake` has come."""
+
+    wake = math.inf
+
+    def __init__(self, call: Call[Any], pool: Lanes, counters: Counters, now: float) -> None:
+        self.call = call
+        self.lanes: list[Lane] = []
+        self.began = self.heard = call.started = now
+        self.ended = False
+        self._pool = pool
+        self._counters = counters
+
+    def begin(self, now: float) -> None:
+        raise NotImplementedError
+
+    def advance(self, ready: Ready, now: float) -> None:
+        """Like `begin`, this raises what the call fails with."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        while self.lanes:
+            lane = self.lanes.pop()
+            self.call.sent |= lane.connected
+            self._pool.give(lane)
+
+    def error_of(self, error: OSError | StokerError) -> StokerError:
+        """With no traceback, whose frames would keep buffers exported."""
+        if isinstance(error, OSError):
+            return Unavailable(f"cannot reach {self.call.address}: {error.strerror or error}")
+        return Failure.of(error).error()
+
+    def _answers(self, lane: Lane, events: int) -> list[tuple[Ask, int, bytearray]]:
+        try:
+            return lane.advance(events)
+        except InvalidInput as error:
+            # A caller with a token has been understood before. Its request may have been carried out, so it must retry.
+            kind = Unavailable if self.call.token else InvalidInput
+            raise kind(f"{lane.path[1]}: {error}; check the address") from None
+        finally:
+            self.call.sent |= lane.connected
+
+    def _notice(self, kind: int, now: float) -> None:
+        call = self.call
+        call.busy = kind == BUSY
+        if not call.busy:
+            call.delay_seconds, call.started = now - self.began, now
+        elif not call.queued:
+            call.queued = True
+            self._counters.add("busy_replies")
+
+    def _reply(self, kind: int, body: bytearray) -> None:
+        call = self.call
+        try:
+            if kind == FAILURE:
+                call.error = msgspec.msgpack.decode(body, type=Failure).error()
+            else:
+                call.reply = reply_decoder(type(call.request)).decode(body)
+        except UNDECODABLE as error:
+            raise Unavailable(f"the reply was not understood ({error}); run one release on both sides") from error
+
+
+class Direct(Exchange):
+    """A request and its reply, whole, on one lane."""
+
+    _held: Sequence[bytes | memoryview] = ()  # a payload that waits until the service says that its turn has come
+
+    def begin(self, now: float) -> None:
+        call = self.call
+        size = sum(map(len, call.send))
+        message = encode_message(call.request, call.token, size)
+        self._held = call.send if size > SMALL_BYTES else ()
+        self.lanes.append(lane := self._pool.take(("", call.address)))
+        lane.asks.append(Ask(call.receive, sum(map(len, call.receive))))
+        lane.send((message,) if self._held else (message, *call.send))
+
+    def advance(self, ready: Ready, now: float) -> None:
+        for lane, events in ready:
+            for _, kind, body in self._answers(lane, events):
+                if kind <= FAILURE:
+                    self._reply(kind, body)
+                    self.ended = True
+                    return
+                self._notice(kind, now)
+                if kind == GO and self._held:
+                    held, self._held = self._held, ()
+                    lane.send(held)

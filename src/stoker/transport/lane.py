@@ -1,0 +1,194 @@
+"""A lane: one non-blocking connection, whose messages are answered in the order that they were sent.
+
+It is used again only when all of them have been answered. Otherwise it is closed, so a late answer can never land
+in a buffer that has been handed back.
+"""
+
+import errno
+import os
+import select
+import socket
+import struct
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from stoker.errors import InvalidInput, Unavailable
+from stoker.format.checksum import crc32c
+from stoker.transport.wire import FAILURE, HEADER_BYTES, PLAIN, Header, damaged, decode_header, split_address
+
+_IDLE_LANES = 16  # kept for each path
+_BUFFERS_PER_SYSCALL = 512  # below IOV_MAX
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+Buffer = Any  # bytes, a bytearray or a view of bytes
+Path = tuple[str, str]  # a source host, or "" for the kernel's choice, and an address
+
+
+class Ask(Struct, gc=False):
+    """A message that awaits its answer, whose payload is to land in `targets`."""
+
+    targets: Sequence[memoryview]
+    size: int  # of the targets
+    sent: float = 0.0
+    number: int = 0  # the sender's own
+
+
+Answer = tuple[Ask, int, bytearray]  # with its kind and its body. After a notice the ask still waits.
+
+
+def _rest(views: Sequence[Buffer], count: int) -> list[Buffer]:
+    """What is left of `views` after their first `count` bytes."""
+    for at, view in enumerate(views):
+        if count < len(view):
+            return [memoryview(view)[count:], *views[at + 1 :]]
+        count -= len(view)
+    return []
+
+
+class Lane:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.asks: deque[Ask] = deque()
+        self.connected = False  # it has taken bytes
+        self.heard = 0.0  # when its silence began; kept by whoever holds the lane
+        self._outgoing: list[Buffer] = []
+        self._head, self._body = bytearray(HEADER_BYTES), bytearray()
+        self._header: Header | None = None
+        self._incoming: Sequence[Buffer] = (self._head,)
+        self._incoming_bytes = HEADER_BYTES
+        try:
+            self._candidates = socket.getaddrinfo(*split_address(path[1]), type=socket.SOCK_STREAM)
+        except UnicodeError as error:
+            raise InvalidInput(f"{path[1]!r} is not a host name; check the address") from error
+        self._connect()
+
+    def _connect(self) -> None:
+        """Start on the next of the host's addresses. Sending waits until it has connected, or says why it has not."""
+        while True:
+            family, kind, protocol, _, target = self._candidates.pop(0)
+            connection = None
+            try:
+                connection = socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
+                connection.setblocking(False)  # whatever the program's default timeout is
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self.path[0]:
+                    connection.bind((self.path[0], 0))
+                if (code := connection.connect_ex(target)) not in (0, errno.EINPROGRESS):
+                    raise OSError(code, os.strerror(code))
+            except OSError:
+                if connection:
+                    connection.close()
+                if not self._candidates:
+                    raise
+            else:
+                self._socket, self.fd = connection, connection.fileno()
+                return
+
+    @property
+    def events(self) -> int:
+        return select.POLLIN | select.POLLOUT if self._outgoing else select.POLLIN
+
+    def ready(self) -> int:
+        """The events that there are right now."""
+        (poll := select.poll()).register(self.fd, self.events)
+        return sum(events for _, events in poll.poll(0))
+
+    def send(self, views: Sequence[Buffer] = ()) -> None:
+        """Send what the socket will take, of these and of what was left before."""
+        self._outgoing += views
+        try:
+            count = self._socket.sendmsg(self._outgoing[:_BUFFERS_PER_SYSCALL], (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        except OSError:
+            if self.connected or not self._candidates:
+                raise
+            self._socket.close()
+            self._connect()
+            return
+        self.connected = True
+        self._outgoing = _rest(self._outgoing, count)
+
+    def advance(self, events: int) -> list[Answer]:
+        """Act on a poll's events. Raises OSError or StokerError if the lane is of no more use."""
+        if self._outgoing and events != select.POLLIN:
+            self.send()
+        answers: list[Answer] = []
+        while self.asks and self.connected and events != select.POLLOUT:
+            try:
+                count = self._socket.recvmsg_into(self._incoming[:_BUFFERS_PER_SYSCALL])[0]
+                if not count:
+                    raise ConnectionResetError(errno.ECONNRESET, "the connection was closed")
+            except BlockingIOError:
+                break
+            if count < self._incoming_bytes:
+                self._incoming, self._incoming_bytes = _rest(self._incoming, count), self._incoming_bytes - count
+                break
+            if self._header or not self._take_header():
+                answers.append(self._take_answer())
+        return answers
+
+    def _take_header(self) -> int:
+        """Returns how many bytes follow it."""
+        self._header = header = decode_header(self._head)
+        ask = self.asks[0]
+        targets, size = (ask.targets, ask.size) if header.kind == PLAIN else ((), 0)
+        if header.payload_bytes != size or header.token_bytes:
+            raise Unavailable("the reply has the wrong length")
+        self._body = bytearray(header.body_bytes)
+        self._incoming, self._incoming_bytes = (self._body, *targets), header.body_bytes + size
+        return self._incoming_bytes
+
+    def _take_answer(self) -> Answer:
+        header, self._header = self._header, None
+        assert header
+        body, self._body = self._body, self._head
+        if crc32c(body) != header.crc:
+            raise damaged()
+        self._incoming, self._incoming_bytes = (self._head,), HEADER_BYTES
+        return self.asks.popleft() if header.kind <= FAILURE else self.asks[0], header.kind, body
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.asks or self._outgoing)
+
+    def close(self) -> None:
+        if not self.is_idle:
+            with suppress(OSError):  # or the kernel would go on sending what is stale, once the path has healed
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self._socket.close()
+        self._outgoing, self._incoming = [], ()
+        self.asks.clear()
+
+
+class Lanes:
+    """Idle lanes. Whoever takes one has it to itself, so there is no lock."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[Path, list[Lane]] = defaultdict(list)
+
+    def take(self, path: Path) -> Lane:
+        idle = self._idle[path]
+        while True:
+            try:
+                lane = idle.pop()
+            except IndexError:
+                return Lane(path)
+            if not lane.ready():  # or the service has closed it, and sending would count as sent
+                return lane
+            lane.close()
+
+    def give(self, lane: Lane) -> None:
+        if lane.is_idle and len(idle := self._idle[lane.path]) < _IDLE_LANES:
+            idle.append(lane)
+        else:
+            lane.close()
+
+    def close(self) -> None:
+        for idle in list(self._idle.values()):
+            while idle:
+                idle.pop().close()

@@ -1,0 +1,261 @@
+"""A call to a service that has several paths: a transfer, whose slices are sprayed over lanes on all of them.
+
+BEGIN carries the request. A large payload then goes in PUSH slices, followed by END, and a large reply's is fetched in
+PULL slices. Any of these may be sent again on any lane, since the service does each step of a transfer once.
+
+Silence alone does not tell a dead path from a slow service. So a lane that misses its deadline has its oldest slice
+copied to another path, and is retired only if the copy is answered while it still says nothing.
+"""
+
+import itertools
+import math
+import os
+import select
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from stoker.errors import StokerError
+from stoker.format.limits import check_message_size
+from stoker.metrics import Counters
+from stoker.transport.exchange import Exchange, Ready
+from stoker.transport.lane import Ask, Buffer, Lane, Lanes
+from stoker.transport.paths import Paths
+from stoker.transport.routes import SILENCE_SECONDS, Route, for_message, for_slice, soonest, usable
+from stoker.transport.service import Call
+from stoker.transport.wire import BEGIN, END, FAILURE, PULL, PUSH, SLICE, SMALL_BYTES, encode_body, frame, overlaps
+
+_LANES_PER_PATH = 2
+_GRACE_SECONDS = 0.002  # between doubts, so that a service which wakes has time to speak on all its lanes
+_BUSY_SECONDS = 1.0  # longer than a service takes to say again that it is busy
+_PROBE_STEP_SECONDS = 0.002
+
+
+class _Slice(Struct, eq=False):
+    kind: int
+    message: Sequence[Buffer]
+    targets: Sequence[memoryview]
+    size: int  # of the payload, whichever way that goes
+    first_sent: float
+    lanes: list[Lane] = []  # that carry it, oldest first
+
+
+class Spray(Exchange):
+    def __init__(self, call: Call[Any], pool: Lanes, counters: Counters, now: float, paths: Paths) -> None:
+        super().__init__(call, pool, counters, now)
+        self._paths = paths
+        self._id = os.urandom(16)
+        self._routes = {route.path: route for route in paths.to(call.address)}
+        self._working = list(self._routes.values())  # those on which no lane has broken
+        self._slices: dict[int, _Slice] = {}  # unanswered, by number
+        self._numbers = itertools.count()
+        self._unsent: deque[int] = deque()
+        self._kind, self._parts, self._starts, self._cut = BEGIN, call.send, [0], 0  # what is being sliced
+        self._doubt_at, self._doubt_seconds = 0.0, SILENCE_SECONDS
+        self._probe_at = 0.0
+
+    def begin(self, now: float) -> None:
+        call = self.call
+        body, size = encode_body(call.request), sum(map(len, call.send))
+        check_message_size(len(body) + size)
+        self._pushes = size > SMALL_BYTES
+        if self._pushes:
+            self._add(BEGIN, [frame(BEGIN, SLICE.pack(self._id, 0, size) + body, call.token)], (), 0, now)
+        else:
+            message = frame(BEGIN, SLICE.pack(self._id, 0, 0) + body, call.token, size)
+            self._add_last(BEGIN, [message, *call.send], size, now)
+        self.advance((), now)
+
+    def advance(self, ready: Ready, now: float) -> None:
+        answers = []
+        for lane, events in ready:  # all of them first, so that none is judged by what we have not yet read
+            lane.heard = now
+            try:
+                answers += [(lane, *answer) for answer in self._answers(lane, events)]
+            except (OSError, StokerError) as error:
+                self._broken(lane, error)
+            if events & select.POLLIN:
+                self._doubt_at, self._doubt_seconds = min(self._doubt_at, now + _GRACE_SECONDS), SILENCE_SECONDS
+        for lane, ask, kind, body in answers:
+            self._routes[lane.path].retired = False
+            if kind > FAILURE:
+                self._notice(kind, now)
+            elif ask.number in self._slices and lane in self._slices[ask.number].lanes:
+                self._answered(lane, ask, kind, body, now)
+                if self.ended:
+                    return
+        if now >= self._probe_at:
+            self._probe_at = now + _PROBE_STEP_SECONDS
+            for route in self._working:
+                if route.retired:
+                    self._paths.probe(route, now)
+        if now >= self.wake:
+            self._doubt(now)
+        self._fill(now)
+        for lane in [lane for lane in self.lanes if lane.is_idle]:
+            self.lanes.remove(lane)
+            self._pool.give(lane)
+        self.wake = max(self._doubt_at, min(map(self._deadline, self.lanes), default=math.inf))
+
+    def close(self) -> None:
+        for piece in self._slices.values():
+            for lane in piece.lanes:
+                self._charge(lane, -piece.size)
+        self._slices.clear()
+        super().close()
+
+    # What to send
+
+    def _add(self, kind: int, message: list[Buffer], targets: Sequence[memoryview], size: int, now: float) -> None:
+        self._slices[number := next(self._numbers)] = _Slice(kind, message, targets, size, now)
+        self._unsent.append(number)
+
+    def _add_last(self, kind: int, message: list[Buffer], size: int, now: float) -> None:
+        """The message that has the request carried out. A small payload comes back with its answer."""
+        self._pushes = False
+        receiving = sum(map(len, self.call.receive))
+        self._pulls = receiving > SMALL_BYTES
+        self._add(kind, message, () if self._pulls else self.call.receive, size + receiving * (not self._pulls), now)
+
+    def _start_slicing(self, kind: int, parts: Sequence[Buffer]) -> None:
+        self._kind, self._parts, self._cut = kind, parts, 0
+        self._starts = list(itertools.accumulate(map(len, parts), initial=0))
+
+    def _cut_slice(self, size: int, now: float) -> None:
+        spans = overlaps(self._starts, self._cut, size)
+        views = [memoryview(self._parts[part])[at : at + count] for part, at, count in spans]
+        body = SLICE.pack(self._id, self._cut, size)
+        self._cut += size
+        if self._kind == PUSH:
+            self._add(PUSH, [frame(PUSH, body, b"", size), *views], (), size, now)
+        else:
+            self._add(PULL, [frame(PULL, body)], views, size, now)
+
+    def _fill(self, now: float) -> None:
+        while True:
+            routes = usable(self._working)
+            if self._unsent:
+                piece = self._slices[number := self._unsent.popleft()]
+                sliced = piece.kind in (PUSH, PULL)
+                self._send(number, soonest(routes) if sliced else for_message(routes, piece.size, self._turn()), now)
+                continue
+            if not (remaining := self._starts[-1] - self._cut):
+                return
+            # Other transfers may fill every path, but only a slice of its own would wake this one.
+            if not (route := for_slice(routes, remaining, now) or (None if self._slices else soonest(routes))):
+                return
+            self._cut_slice(min(route.slice_bytes, remaining), now)
+            self._send(self._unsent.pop(), route, now)
+
+    def _turn(self) -> int:
+        return next(self._paths.turns)
+
+    def _send(self, number: int, route: Route, now: float, *, alone: bool = False) -> None:
+        piece = self._slices[number]
+        own = [lane for lane in self.lanes if lane.path == route.path]
+        lane = min(own, key=lambda lane: len(lane.asks), default=None)
+        if lane is None or (lane.asks and (alone or len(own) < _LANES_PER_PATH)):
+            try:
+                self.lanes.append(lane := self._pool.take(route.path))
+            except (OSError, StokerError) as error:
+                if not piece.lanes:
+                    self._unsent.appendleft(number)
+                self._lose(route, error)
+                return
+        if not lane.asks:
+            lane.heard = now
+        lane.asks.append(Ask(piece.targets, sum(map(len, piece.targets)), now, number))
+        piece.lanes.append(lane)
+        self._charge(lane, piece.size)
+        try:
+            lane.send(piece.message)
+        except OSError as error:
+            self._broken(lane, error)
+
+    def _charge(self, lane: Lane, size: int) -> None:
+        with self._paths.lock:
+            self._routes[lane.path].load += size
+
+    # What came of it
+
+    def _answered(self, lane: Lane, ask: Ask, kind: int, body: bytearray, now: float) -> None:
+        piece = self._slices.pop(ask.number)
+        for other in piece.lanes:
+            self._charge(other, -piece.size)
+        for at, other in enumerate(piece.lanes):
+            if any(waiting.number == ask.number for waiting in other.asks):  # it could still touch the buffers
+                if at < piece.lanes.index(lane) and now >= self._deadline(other):
+                    self._retire(self._routes[other.path])
+                self._drop(other)
+        if kind == FAILURE:
+            self._reply(kind, body)
+            self.ended = True
+            return
+        if piece.kind in (PUSH, PULL):
+            self._routes[lane.path].delivered(piece.size, ask.sent, now)
+            self._counters.raise_to("slowest_slice_us", int((now - piece.first_sent) * 1e6))
+        elif self._pushes:
+            self.call.busy = False
+            self._start_slicing(PUSH, self.call.send)
+        else:
+            self.call.busy = False
+            self._reply(kind, body)
+            self._start_slicing(PULL, self.call.receive if self._pulls else ())
+        if not self._slices and self._cut == self._starts[-1]:
+            if self._pushes:
+                self._add_last(END, [frame(END, SLICE.pack(self._id, 0, 0))], 0, now)
+            else:
+                self.ended = True
+
+    def _deadline(self, lane: Lane) -> float:
+        return lane.heard + (_BUSY_SECONDS if self.call.busy else self._routes[lane.path].silence_seconds)
+
+    def _doubt(self, now: float) -> None:
+        late = sorted((lane for lane in self.lanes if lane.asks and now >= self._deadline(lane)), key=self._deadline)
+        if not all(route.retired for route in self._working):
+            for lane in [lane for lane in late if self._routes[lane.path].retired]:  # the verdict is in already
+                late.remove(lane)
+                self._drop(lane)
+        if not late:
+            return
+        self._doubt_at, self._doubt_seconds = now + self._doubt_seconds, 2 * self._doubt_seconds
+        for lane in late:
+            piece = self._slices[number := lane.asks[0].number]
+            tried = {other.path for other in piece.lanes}
+            untried = [route for route in self._working if route.path not in tried]
+            if untried and all(now >= self._deadline(other) for other in piece.lanes):
+                silent = {other.path for other in late}
+                untried = [route for route in untried if route.path not in silent] or untried
+                self._counters.add("slices_resent")
+                self._send(number, soonest(usable(untried)), now, alone=True)
+                return
+
+    def _retire(self, route: Route) -> None:
+        if not route.retired:
+            route.retired = True
+            self._counters.add("lanes_retired")
+
+    def _drop(self, lane: Lane) -> None:
+        """Close a lane, and have what it alone carried sent again."""
+        for number, piece in self._slices.items():
+            if lane in piece.lanes:
+                piece.lanes.remove(lane)
+                self._charge(lane, -piece.size)
+                if not piece.lanes:
+                    self._unsent.append(number)
+                    self._counters.add("slices_resent", lane.connected)
+        self.call.sent |= lane.connected
+        self.lanes.remove(lane)
+        lane.close()
+
+    def _broken(self, lane: Lane, error: OSError | StokerError) -> None:
+        self._drop(lane)
+        self._lose(self._routes[lane.path], error)
+
+    def _lose(self, route: Route, error: OSError | StokerError) -> None:
+        self._retire(route)
+        self._working = [other for other in self._working if other is not route]
+        if not self._working:
+            raise error
