@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,12 +118,19 @@ def seaweedfs(folder: Path) -> Iterator[Server]:
 
 
 @contextmanager
-def served_stoker(folder: Path) -> Iterator[Server]:
-    command = [sys.executable, "-m", "stoker", "serve", str(folder), "--nodes", "6", "--port", "0"]
-    with _running(command, folder) as process:
+def serving_stoker(folder: Path, *options: str, through: Sequence[str] = (), **environment: str) -> Iterator[Server]:
+    """With no bucket. `through` is a command that runs it, such as `nsenter`."""
+    command = [*through, sys.executable, "-m", "stoker", "serve", str(folder), "--nodes", "6", "--port", "0", *options]
+    with _running(command, folder, **environment) as process:
         while not (folder / "env").exists():
             if process.poll() is not None:
                 sys.exit(folder.with_suffix(".log").read_text())
             time.sleep(0.1)
-        stoker.connect(folder).create_bucket(BUCKET)
         yield Server(process, str(folder))
+
+
+@contextmanager
+def served_stoker(folder: Path) -> Iterator[Server]:
+    with serving_stoker(folder) as server:
+        stoker.connect(folder).create_bucket(BUCKET)
+        yield server
