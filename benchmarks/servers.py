@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,7 +54,7 @@ def _free_port() -> int:
 
 
 @contextmanager
-def _running(command: list[str], folder: Path, **environment: str) -> Iterator[psutil.Process]:
+def running(command: list[str], folder: Path, **environment: str) -> Iterator[psutil.Process]:
     with folder.with_suffix(".log").open("w") as log:
         process = psutil.Popen(command, env=os.environ | environment, stdout=log, stderr=subprocess.STDOUT)
     try:
@@ -76,7 +76,7 @@ def boto3_options(endpoint: str) -> dict[str, str]:
     }
 
 
-def _create_s3_bucket(endpoint: str) -> None:
+def create_s3_bucket(endpoint: str) -> None:
     config = botocore.config.Config(retries={"total_max_attempts": 1})
     client = boto3.client("s3", config=config, **boto3_options(endpoint))
     for _ in range(240):
@@ -87,19 +87,23 @@ def _create_s3_bucket(endpoint: str) -> None:
     sys.exit(f"nothing came up at {endpoint}")
 
 
-@contextmanager
-def minio(folder: Path) -> Iterator[Server]:
-    address = f"127.0.0.1:{_free_port()}"
-    with _running(
-        [peer_file("bin/minio"), "server", "--quiet", "--address", address, f"{folder}/{{1...6}}"],
+def minio_process(folder: Path, address: str, drives: Sequence[str]) -> AbstractContextManager[psutil.Process]:
+    return running(
+        [peer_file("bin/minio"), "server", "--quiet", "--address", address, *drives],
         folder,
         MINIO_ROOT_USER=ACCESS_KEY,
         MINIO_ROOT_PASSWORD=SECRET_KEY,
         MINIO_STORAGE_CLASS_STANDARD="EC:2",
         MINIO_CI_CD="1",
         MINIO_BROWSER="off",
-    ) as process:
-        _create_s3_bucket(f"http://{address}")
+    )
+
+
+@contextmanager
+def minio(folder: Path) -> Iterator[Server]:
+    address = f"127.0.0.1:{_free_port()}"
+    with minio_process(folder, address, [f"{folder}/{{1...6}}"]) as process:
+        create_s3_bucket(f"http://{address}")
         yield Server(process, f"http://{address}")
 
 
@@ -107,13 +111,13 @@ def minio(folder: Path) -> Iterator[Server]:
 def seaweedfs(folder: Path) -> Iterator[Server]:
     folder.mkdir()
     options = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-volume.max=100", "-s3", "-s3.port=8333"]
-    with _running(
+    with running(
         [peer_file("bin/weed"), "server", "-master.volumeSizeLimitMB=4096", *options],
         folder,
         AWS_ACCESS_KEY_ID=ACCESS_KEY,
         AWS_SECRET_ACCESS_KEY=SECRET_KEY,
     ) as process:
-        _create_s3_bucket("http://127.0.0.1:8333")
+        create_s3_bucket("http://127.0.0.1:8333")
         yield Server(process, "http://127.0.0.1:8333")
 
 
@@ -121,7 +125,7 @@ def seaweedfs(folder: Path) -> Iterator[Server]:
 def serving_stoker(folder: Path, *options: str, through: Sequence[str] = (), **environment: str) -> Iterator[Server]:
     """With no bucket. `through` is a command that runs it, such as `nsenter`."""
     command = [*through, sys.executable, "-m", "stoker", "serve", str(folder), "--nodes", "6", "--port", "0", *options]
-    with _running(command, folder, **environment) as process:
+    with running(command, folder, **environment) as process:
         while not (folder / "env").exists():
             if process.poll() is not None:
                 sys.exit(folder.with_suffix(".log").read_text())
