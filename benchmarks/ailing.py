@@ -12,9 +12,11 @@ import psutil
 
 import stoker
 from benchmarks import servers
+from benchmarks.namespaces import Namespace, namespace
 
 SLOW_SECONDS = 0.1
 HEALTHY, SLOWED, FROZEN = "healthy", "slowed", "frozen"
+_HOST, _PROXY_HOST = "10.78.0.1", "10.78.0.2"
 
 
 @dataclass(frozen=True)
@@ -64,19 +66,27 @@ def _dialler(nodes: list[psutil.Process], proxy_log: Path) -> int:
 
 
 @contextmanager
+def minio_namespace() -> Iterator[Namespace]:
+    """Where `ailing_minio` can run. In a container, distributed MinIO wants addresses outside 127.0.0.0/8."""
+    with namespace() as inside:
+        for host in (_HOST, _PROXY_HOST):
+            inside.run("ip", "address", "add", f"{host}/32", "dev", "lo")
+        yield inside
+
+
+@contextmanager
 def ailing_minio(folder: Path) -> Iterator[Ailing]:
     """The others know the first node by the address of a proxy. The client talks to one of them."""
     folder.mkdir()
     flag, ports = folder / "slow", range(9101, 9107)
-    drives = [f"http://127.0.0.{2 if port == ports[0] else 1}:{port}{folder}/{port}" for port in ports]
-    proxy = ["-m", "benchmarks.delay_proxy", "127.0.0.2", "127.0.0.1", str(ports[0]), str(flag), str(SLOW_SECONDS)]
+    drives = [f"http://{_PROXY_HOST if port == ports[0] else _HOST}:{port}{folder}/{port}" for port in ports]
+    proxy = ["-m", "benchmarks.delay_proxy", _PROXY_HOST, _HOST, str(ports[0]), str(flag), str(SLOW_SECONDS)]
     with ExitStack() as stack:
         stack.enter_context(servers.running([sys.executable, *proxy], folder / "proxy"))
         nodes = [
-            stack.enter_context(servers.minio_process(folder / str(port), f"127.0.0.1:{port}", drives))
-            for port in ports
+            stack.enter_context(servers.minio_process(folder / str(port), f"{_HOST}:{port}", drives)) for port in ports
         ]
-        servers.create_s3_bucket(f"http://127.0.0.1:{ports[1]}")
+        servers.create_s3_bucket(f"http://{_HOST}:{ports[1]}")
         entry = ports[_dialler(nodes, folder / "proxy.log")]
         time.sleep(2)  # it has a quorum before it has found every drive
-        yield Ailing(f"http://127.0.0.1:{entry}", nodes[0], flag, lambda: time.sleep(1))
+        yield Ailing(f"http://{_HOST}:{entry}", nodes[0], flag, lambda: time.sleep(1))

@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from benchmarks.namespaces import Namespace
 
@@ -103,8 +104,8 @@ class _Runner:
         self._stopping.set()
         return [span for loop in self._loops for span in loop.result()]
 
-    def stats(self) -> Counter[str]:
-        return Counter(self._work.stats())
+    def stats(self) -> dict[str, int]:
+        return dict(self._work.stats())
 
     def _loop(self) -> list[Span]:
         spans = [self.once()]
@@ -123,7 +124,7 @@ def _prepare(inside: Namespace | None, make: Callable[..., Work], *arguments: ob
     _runner = _Runner(make(*arguments))
 
 
-def _ask(method: str, *arguments: object) -> object:
+def _ask(method: str, *arguments: object) -> Any:
     return getattr(_runner, method)(*arguments)
 
 
@@ -131,13 +132,13 @@ class Client:
     """Entering calls `make(*arguments)` in a new process. Leaving kills that, whatever it is doing."""
 
     def __init__(self, make: Callable[..., Work], *arguments: object, inside: Namespace | None = None) -> None:
-        self._preparation = inside, make, *arguments
+        self._prepare = partial(_prepare, inside, make, *arguments)
 
     def __enter__(self) -> Self:
         self._process = ProcessPoolExecutor(1, _CONTEXT)
         self._pid = self._process.submit(os.getpid).result()
         try:
-            self._process.submit(_prepare, *self._preparation).result()
+            self._process.submit(self._prepare).result()
         except BaseException:
             self.__exit__()
             raise
@@ -157,7 +158,7 @@ class Client:
 
     def stop(self) -> list[Span]:
         """Waits for the steps that are under way."""
-        return self._process.submit(_ask, "stop").result()
+        return list(self._process.submit(_ask, "stop").result())
 
     def stats(self) -> Counter[str]:
-        return self._process.submit(_ask, "stats").result()
+        return Counter(self._process.submit(_ask, "stats").result())

@@ -18,6 +18,7 @@ from benchmarks.faults import all_up, served
 from benchmarks.planes import Planes, planes
 from benchmarks.report import number, print_table, verdict
 from benchmarks.work import Contents, MiB
+from stoker.client.window import Window
 from stoker.keeper.repair import repair
 from stoker.keeper.site import Site
 from tests.support.stores import Cluster
@@ -71,8 +72,6 @@ def bucket_of(side: str) -> str:
 
 def writing(location: str, side: str, size: int) -> Work:
     if side == NO_WINDOW:
-        from stoker.client.window import Window
-
         Window.admits = lambda self: True  # type: ignore[method-assign]
     return work.putting(location, bucket_of(side), size)
 

@@ -5,14 +5,14 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
 
 from benchmarks import work
-from benchmarks.ailing import FROZEN, HEALTHY, SLOWED, Ailing, ailing_minio, ailing_stoker
+from benchmarks.ailing import FROZEN, HEALTHY, SLOWED, Ailing, ailing_minio, ailing_stoker, minio_namespace
 from benchmarks.clients import Client, Interval, Work
 from benchmarks.namespaces import received_bytes
 from benchmarks.report import number, print_table, verdict
@@ -81,18 +81,19 @@ def rate(runs: Sequence[Run]) -> float:
 
 
 def record(runs: Runs, case: tuple[str, str, str], outcome: Run) -> None:
-    runs[case].append(outcome)
+    runs.setdefault(case, []).append(outcome)
     figures = f"{number(outcome.steps.rate() / 1e6)} MB/s, p99 {number(outcome.steps.milliseconds(0.99))} ms"
     print(f"{', '.join(case)}: {figures}", file=sys.stderr)
 
 
-def measure_stoker(options: argparse.Namespace, folder: Path, runs: Runs) -> None:
+def measure_stoker(options: argparse.Namespace, folder: Path) -> Runs:
     loads = options.only
     contents = Contents(
         work.SMALL_COUNT * ("small" in loads),
         round(4096 * options.scale) * ("paced" in loads or "unpaced" in loads),
         max(1, round(6 * options.scale)) * ("large" in loads),
     )
+    runs: Runs = {}
     with ailing_stoker(folder) as store:
         contents.write(store.location)
 
@@ -109,12 +110,14 @@ def measure_stoker(options: argparse.Namespace, folder: Path, runs: Runs) -> Non
             for turn, fault in product(range(options.rounds), options.faults):
                 for side in options.sides[:: -1 if turn % 2 else 1]:
                     record(runs, (load, fault, side), run(store, client(load, side, *pace), fault, options.seconds))
+    return runs
 
 
-def measure_minio(options: argparse.Namespace, folder: Path, runs: Runs) -> None:
+def measure_minio(options: argparse.Namespace, folder: Path) -> Runs:
     """It has no loader to pace, and fewer objects, since it is slow to fill."""
     loads = [load for load in options.only if load != "paced"]
     contents = Contents(256 * ("small" in loads), 256 * ("unpaced" in loads), 4 * ("large" in loads))
+    runs: Runs = {}
     with ailing_minio(folder) as store:
         target = S3Target(store.location)
         target.put_small([*contents.small_objects(), *contents.dataset().files()])
@@ -125,6 +128,7 @@ def measure_minio(options: argparse.Namespace, folder: Path, runs: Runs) -> None
         for fault, _, load in product(options.faults, range(options.rounds), loads):
             client = Client(minio_reads, store.location, contents, load)
             record(runs, (load, fault, MINIO), run(store, client, fault, options.seconds))
+    return runs
 
 
 def report_latency(runs: Runs) -> None:
@@ -190,12 +194,13 @@ def main() -> None:
     options.faults = [HEALTHY, *options.faults]
     with_minio = "minio" in options.sides and options.only != ["paced"]
     options.sides = [side for name, side in (("on", ON), ("off", OFF)) if name in options.sides]
-    runs: Runs = defaultdict(list)
+    runs: Runs = {}
     with tempfile.TemporaryDirectory(prefix="stoker-bench-", dir=options.folder) as folder:
         if options.sides:
-            measure_stoker(options, Path(folder, "stoker"), runs)
+            runs |= measure_stoker(options, Path(folder, "stoker"))
         if with_minio:
-            measure_minio(options, Path(folder, "minio"), runs)
+            with minio_namespace() as inside:
+                runs |= inside.call(measure_minio, options, Path(folder, "minio"))
     report_latency(runs)
     report_rates(runs)
     report_extra_load(runs)
