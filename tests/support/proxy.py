@@ -1,5 +1,6 @@
-"""A TCP proxy on loopback that can lose or cut replies."""
+"""On loopback, a TCP proxy that can lose or cut replies, and a path that can fall silent."""
 
+import math
 import socket
 import threading
 from contextlib import suppress
@@ -53,3 +54,45 @@ class Proxy(Listener):
                 client.sendall(passed := self._tamper(request, reply))
                 if passed != reply:
                     return
+
+
+class Link(Listener):
+    """A path that can fall silent. It then holds what it is given, and delivers that once it has healed."""
+
+    def __init__(self, target):
+        super().__init__()
+        self.carried, self.held, self.peers = 0, 0, set()
+        self._target = split_address(target)
+        self._allowed = math.inf
+        self._changed = threading.Condition()
+
+    def fall_silent(self, after_bytes=0):
+        self._allowed = self.carried + after_bytes
+
+    def heal(self):
+        with self._changed:
+            self._allowed = math.inf
+            self._changed.notify_all()
+
+    def __exit__(self, *exception):
+        self.heal()
+        super().__exit__()
+
+    def _relay(self, client):
+        with client, suppress(OSError), socket.create_connection(self._target) as server:
+            self.peers.add(client.getpeername())
+            (back := threading.Thread(target=self._pass, args=(server, client), daemon=True)).start()
+            self._pass(client, server)
+            back.join()
+
+    def _pass(self, source, sink):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(16384):
+                with self._changed:
+                    self.held += self.carried >= self._allowed
+                    self._changed.wait_for(lambda: self.carried < self._allowed)
+                    self.carried += len(data)
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

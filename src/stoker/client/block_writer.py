@@ -103,8 +103,8 @@ class Spread:
             began = time.monotonic()
             yield
             if delays := [call.delay_seconds for call in self._calls if call.delay_seconds]:
-                busy = any(call.queued for call in self._calls)
-                window.observe(began, statistics.median_low(delays), busy, time.monotonic())
+                queue_seconds = statistics.median_low(delays) - access.session.line.round_trip_seconds
+                window.observe(began, queue_seconds, any(call.queued for call in self._calls), time.monotonic())
 
     def _place(
         self, contents: dict[int, memoryview], nodes: list[bytes], table: bytes

@@ -1,5 +1,6 @@
 """One process's connection to one store's catalog: tokens, and calls that are repeated until answered."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,6 +48,8 @@ class CatalogLine:
         self.endpoint = open_endpoint(config)
         self.counters = this_process().counters[b""]  # until the store has said which it is
         self.closed = False
+        # The fastest call so far. Unlike a writer's own delays, it has waited in no queue for a node.
+        self.round_trip_seconds = math.inf
 
     def call(
         self,
@@ -73,6 +76,7 @@ class CatalogLine:
                 refreshed = True
                 continue
             if not isinstance(call.error, Unavailable):
+                self.round_trip_seconds = min(self.round_trip_seconds, call.seconds)
                 return call.result()
             again = deadline.pause()
             self.endpoint.relocate()

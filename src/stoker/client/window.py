@@ -21,16 +21,14 @@ class Window:
     def __init__(self) -> None:
         self.blocks: float = _FIRST_BLOCKS
         self.in_flight = 0
-        self._least_delay = math.inf
         self._shrunk = -math.inf
 
     def admits(self) -> bool:
         return self.in_flight < int(self.blocks)
 
-    def observe(self, began: float, delay_seconds: float, busy: bool, now: float) -> None:
-        """Learn from a block that is in flight. Its chunks' turns came `delay_seconds` after it `began`."""
-        self._least_delay = min(self._least_delay, delay_seconds)
-        if busy or delay_seconds - self._least_delay > _TARGET_SECONDS:
+    def observe(self, began: float, queue_seconds: float, busy: bool, now: float) -> None:
+        """Learn from a block that is in flight. Its chunks' turns took `queue_seconds` more than a round trip."""
+        if busy or queue_seconds > _TARGET_SECONDS:
             if began > self._shrunk:  # the blocks that were out by then tell of the same queue
                 self.blocks, self._shrunk = max(1, self.blocks * _BACK_OFF), now
         elif self.in_flight >= self.blocks / 2:  # a window that is not used has not been tested

@@ -51,7 +51,8 @@ class Route:
     def delivered(self, size: int, sent: float, now: float) -> None:
         """Slices that overlap share the path, so each is charged only the time since the one before it."""
         pace = (now - max(sent, self._delivered)) / size
-        self.pace += _WEIGHT * (min(max(pace, self.pace / 64), _OUTLIER * self.pace) - self.pace)
+        weight = 1 / 2 if pace < self.pace and sent - self._delivered > PROBE_SECONDS else _WEIGHT  # it was stale
+        self.pace += weight * (min(max(pace, self.pace / 64), _OUTLIER * self.pace) - self.pace)
         self._latency += _WEIGHT * (min(now - sent, self.silence_seconds) - self._latency)
         self._round_trip = min(self._round_trip, now - sent)
         self._delivered = max(now, self._delivered)
