@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 from benchmarks.namespaces import Namespace
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["benchmarks.work", "benchmarks.s3_target", "stoker.client.store"])
+_CONTEXT.set_forkserver_preload(["benchmarks.work", "benchmarks.s3_target", "benchmarks.faults"])
 
 
 @dataclass(frozen=True)

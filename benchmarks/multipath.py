@@ -93,15 +93,23 @@ def fill(location: str, size: int) -> None:
     bucket.get(KEY)
 
 
+def forget_slowest_slice(store: stoker.Store) -> None:
+    """The warm-up's, which waited for connections to open and for the planes' rates to be learnt."""
+    store._connection.session().counters._totals["slowest_slice_us"] = 0
+
+
 def getting(location: str, size: int) -> Work:
     store, buffer = stoker.connect(location), bytearray(b"\1") * size
     bucket = store.bucket(BUCKET)
-    bucket.get_into(KEY, memoryview(buffer)[: size // 8])  # in which the lanes open
+    bucket.get_into(KEY, memoryview(buffer)[: size // 8])
+    forget_slowest_slice(store)
     return Work(lambda: bucket.get_into(KEY, buffer), store.stats)
 
 
 def putting(location: str, size: int) -> Work:
-    stoker.connect(location).bucket(WRITTEN).put("warm-up", work.noise(size // 8))
+    store = stoker.connect(location)
+    store.bucket(WRITTEN).put("warm-up", work.noise(size // 8))
+    forget_slowest_slice(store)
     return work.putting(location, WRITTEN, size)
 
 
