@@ -101,14 +101,14 @@ def forget_slowest_slice(store: stoker.Store) -> None:
 def getting(location: str, size: int) -> Work:
     store, buffer = stoker.connect(location), bytearray(b"\1") * size
     bucket = store.bucket(BUCKET)
-    bucket.get_into(KEY, memoryview(buffer)[: size // 8])
+    bucket.get_into(KEY, buffer)  # which opens the lanes, and brings back what the page cache has dropped
     forget_slowest_slice(store)
     return Work(lambda: bucket.get_into(KEY, buffer), store.stats)
 
 
 def putting(location: str, size: int) -> Work:
     store = stoker.connect(location)
-    store.bucket(WRITTEN).put("warm-up", work.noise(size // 8))
+    store.bucket(WRITTEN).put("warm-up", work.noise(size))
     forget_slowest_slice(store)
     return work.putting(location, WRITTEN, size)
 

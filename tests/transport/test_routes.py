@@ -28,10 +28,12 @@ class Network:
                 length = min(route.slice_bytes, remaining)
                 remaining, route.load = remaining - length, route.load + length
                 self._free[route] = max(self._free[route], self.now) + length / self.rates[route]
-                heapq.heappush(flying, (self._free[route] + self.round_trip, next(order), route, length, self.now))
-            self.now, _, route, length, sent = heapq.heappop(flying)
+                heapq.heappush(
+                    flying, (self._free[route] + self.round_trip, next(order), route, length, route.load, self.now)
+                )
+            self.now, _, route, length, load, sent = heapq.heappop(flying)
             route.load -= length
-            route.delivered(length, sent, self.now)
+            route.delivered(load, sent, self.now)
             self.carried[route] += length
             self.slowest = max(self.slowest, self.now - sent)
         return size / (self.now - began) / sum(self.rates.values())

@@ -4,16 +4,16 @@ A node that fails or is overdue is replaced by a spare, and laggards come last. 
 kept, but only for a node that has failed or stays silent for seconds. With fewer than m + 1 nodes the write is refused.
 """
 
-import statistics
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from stoker.client.lease import Lease
 from stoker.client.process import this_process
 from stoker.client.race import Race
 from stoker.client.retry import Deadline
+from stoker.client.window import Turn
 from stoker.errors import AccessDenied, DiskFailed, NoSpace, StokerError, Unavailable
 from stoker.format import erasure
 from stoker.format.checksum import crc32c, page_table
@@ -72,18 +72,23 @@ class Spread:
     sent: list[tuple[bytes, bytes, int]] = field(default_factory=list)  # node, chunk and size, taken or not
     failures: dict[bytes, StokerError] = field(default_factory=dict)  # by node
     _calls: dict[Call[None], tuple[int, bytes, bytes]] = field(default_factory=dict)  # index, node and chunk
+    _turn: Turn | None = None
 
     def over(self, nodes: list[bytes]) -> Layout | None:
         """Use the first of `nodes` that take a chunk, or return None if too few do."""
         data, k, count = self.data, self.k, self.k + self.m
         table, stride = page_table(data), stride_of(len(data), k)
-        with self._turn(stride), this_process().buffers.borrow(self.m * stride if k > 1 else 0) as scratch:
+        with ExitStack() as stack:
+            scratch = stack.enter_context(this_process().buffers.borrow(self.m * stride if k > 1 else 0))
             contents = {}
             for index in range(count):
                 start, length = chunk_range(len(data), k, index)
                 contents[index] = (scratch[(index - k) * stride :] if is_parity(k, index) else data[start:])[:length]
             if parity := {i: content for i, content in contents.items() if is_parity(k, i) and i not in self.kept}:
                 erasure.solve({index: contents[index] for index in range(k)}, parity)
+            access = self.lease.access
+            if HEADER_BYTES + stride > SMALL_BYTES and not access.session.line.endpoint.embedded:
+                self._turn = stack.enter_context(closing(access.turns.take()))
             placed = self._place(contents, nodes, table)
         if len(placed) < count:
             return None
@@ -92,19 +97,6 @@ class Spread:
 
     def give_up(self, but: Layout | None = None) -> None:
         self.lease.give_up([sent for sent in self.sent if not (but and sent[1] in but.chunks)])
-
-    @contextmanager
-    def _turn(self, chunk_bytes: int) -> Iterator[None]:
-        access = self.lease.access
-        if HEADER_BYTES + chunk_bytes <= SMALL_BYTES or access.session.line.endpoint.embedded:
-            yield
-            return
-        with access.turns.one() as window:
-            began = time.monotonic()
-            yield
-            if delays := [call.delay_seconds for call in self._calls if call.delay_seconds]:
-                queue_seconds = statistics.median_low(delays) - access.session.line.round_trip_seconds
-                window.observe(began, queue_seconds, any(call.queued for call in self._calls), time.monotonic())
 
     def _place(
         self, contents: dict[int, memoryview], nodes: list[bytes], table: bytes
@@ -166,6 +158,8 @@ class Spread:
             ids = lease.access.session.store, lease.bucket, self.block, chunk
             header = ChunkHeader(index, self.k, self.m, *ids, len(self.data), table, own)
             calls[node] = call = Call("", token, WriteChunk(node), send=(header.encode(), content))
+            if self._turn:
+                self._turn.watch(call)
             self._calls[call] = index, node, chunk
             self.sent.append((node, chunk, HEADER_BYTES + len(content)))
         race.start(calls, len(self.data))

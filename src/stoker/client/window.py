@@ -1,4 +1,4 @@
-"""How many blocks a process may be writing to a bucket at once.
+"""How many blocks a process may be sending to a bucket at once.
 
 The window grows while chunks get their turn at once, and shrinks when a node says that it is busy or is slow to say
 anything, which is time spent in some queue. So many writers settle on what the nodes and links can take, and the rest
@@ -6,12 +6,15 @@ of their work waits here, where nothing times out.
 """
 
 import math
+import statistics
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
 
-_FIRST_BLOCKS, _MOST_BLOCKS = 2, 32
-_TARGET_SECONDS = 0.04  # of queueing
+from stoker.transport.service import Call
+
+_FIRST_BLOCKS, _MOST_BLOCKS = 2, 6
+_TARGET_SECONDS = 0.015  # of queueing
 _BACK_OFF = 0.7
 
 
@@ -32,25 +35,53 @@ class Window:
             if began > self._shrunk:  # the blocks that were out by then tell of the same queue
                 self.blocks, self._shrunk = max(1, self.blocks * _BACK_OFF), now
         elif self.in_flight >= self.blocks / 2:  # a window that is not used has not been tested
-            step = 2 if self._shrunk == -math.inf else 1 / self.blocks
+            step = 1 if self._shrunk == -math.inf else 1 / self.blocks
             self.blocks = min(_MOST_BLOCKS, self.blocks + step)
 
 
 class Turns:
     """Has threads wait for room in a window."""
 
-    def __init__(self) -> None:
+    def __init__(self, round_trip_seconds: Callable[[], float]) -> None:
         self.window = Window()
+        self._round_trip_seconds = round_trip_seconds
         self._changed = threading.Condition()
 
-    @contextmanager
-    def one(self) -> Iterator[Window]:
+    def take(self) -> "Turn":
         with self._changed:
             self._changed.wait_for(self.window.admits)  # not for ever: whatever is in flight has a deadline
             self.window.in_flight += 1
-        try:
-            yield self.window
-        finally:
-            with self._changed:
-                self.window.in_flight -= 1
-                self._changed.notify_all()
+        return Turn(self)
+
+    def give(self, began: float, calls: Sequence[Call[None]]) -> None:
+        with self._changed:
+            if delays := [call.delay_seconds for call in calls if call.delay_seconds]:
+                queue_seconds = statistics.median_low(delays) - self._round_trip_seconds()
+                self.window.observe(began, queue_seconds, any(call.queued for call in calls), time.monotonic())
+            self.window.in_flight -= 1
+            self._changed.notify_all()
+
+
+class Turn:
+    """It ends once the nodes have taken a block's chunks, so that the next block travels while they sync."""
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns: Turns | None = turns
+        self._began = time.monotonic()
+        self._calls: list[Call[None]] = []
+
+    def watch(self, call: Call[None]) -> None:
+        if self._turns:
+            self._calls.append(call)
+            call.on_taken = self._taken
+
+    def close(self) -> None:
+        if turns := self._turns:
+            self._turns = None
+            turns.give(self._began, self._calls)
+        for call in self._calls:
+            call.on_taken = None  # or a cycle would keep their buffers exported
+
+    def _taken(self) -> None:
+        if not any(call.on_taken and not call.error for call in self._calls):
+            self.close()

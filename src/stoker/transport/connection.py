@@ -37,12 +37,16 @@ def prepare(connection: socket.socket) -> None:
 
 def receive_payload(connection: socket.socket, target: memoryview) -> None:
     _set_timeout(connection, socket.SO_RCVTIMEO, STALLED_SECONDS)
+    receive_into(connection, target)
+    _set_timeout(connection, socket.SO_RCVTIMEO, _SILENCE_SECONDS)
+
+
+def receive_into(connection: socket.socket, target: memoryview) -> None:
     while target:
         count = connection.recv_into(target, 0, socket.MSG_WAITALL)
         if not count:
             raise ConnectionResetError
         target = target[count:]
-    _set_timeout(connection, socket.SO_RCVTIMEO, _SILENCE_SECONDS)
 
 
 def receive(connection: socket.socket, size: int) -> bytes:

@@ -10,7 +10,7 @@ from stoker.errors import Failure, InvalidInput, StokerError, Unavailable
 from stoker.metrics import Counters
 from stoker.transport.lane import Ask, Lane, Lanes
 from stoker.transport.service import UNDECODABLE, Call, reply_decoder
-from stoker.transport.wire import BUSY, FAILURE, GO, SMALL_BYTES, encode_message
+from stoker.transport.wire import BUSY, FAILURE, GO, SMALL_BYTES, TAKEN, encode_message
 
 Ready = Sequence[tuple[Lane, int]]  # lanes, and the events that a poll found on them
 
@@ -60,9 +60,12 @@ class Exchange:
     def _notice(self, kind: int, now: float) -> None:
         call = self.call
         call.busy = kind == BUSY
-        if not call.busy:
+        if kind == GO:
             call.delay_seconds, call.started = now - self.began, now
-        elif not call.queued:
+        elif kind == TAKEN and call.on_taken:
+            on_taken, call.on_taken = call.on_taken, None
+            on_taken()
+        elif call.busy and not call.queued:
             call.queued = True
             self._counters.add("busy_replies")
 

@@ -16,7 +16,7 @@ from stoker.format.tokens import Claims
 from stoker.transport.buffers import BufferPool
 from stoker.transport.connection import discard, receive, receive_payload
 from stoker.transport.service import NO_PAYLOAD, NOTICE_SECONDS, FileRange, Gate, Request, Service, decode_request
-from stoker.transport.wire import BUSY, GO, SMALL_BYTES, Header, damaged, frame
+from stoker.transport.wire import BUSY, GO, SMALL_BYTES, TAKEN, Header, damaged, frame
 
 _log = logging.getLogger(__name__)
 
@@ -81,6 +81,8 @@ class Intake:
         payload = turn.enter_context(self.buffers.borrow(size))
         if not announced:
             receive_payload(connection, payload)
+            if size > SMALL_BYTES:
+                connection.sendall(frame(TAKEN))
         return request, payload
 
     def _wait(self, connection: socket.socket, claims: Claims, size: int, writing: bool, turn: ExitStack) -> None:

@@ -5,6 +5,7 @@ in a buffer that has been handed back.
 """
 
 import errno
+import math
 import os
 import select
 import socket
@@ -35,6 +36,7 @@ class Ask(Struct, gc=False):
     size: int  # of the targets
     sent: float = 0.0
     number: int = 0  # the sender's own
+    load: int = 0  # on its path, with it
 
 
 Answer = tuple[Ask, int, bytearray]  # with its kind and its body. After a notice the ask still waits.
@@ -49,9 +51,18 @@ def _rest(views: Sequence[Buffer], count: int) -> list[Buffer]:
     return []
 
 
+def leave_bbr(connection: socket.socket) -> None:
+    """For a lane that carries slices. It is often idle, so BBR paces it too slowly, and it misses its deadlines."""
+    with suppress(OSError):
+        if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            for name in (b"reno", b"cubic"):  # the first is always allowed, and the second is better
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, name)
+
+
 class Lane:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sliced: bool = False) -> None:
         self.path = path
+        self._sliced = sliced
         self.asks: deque[Ask] = deque()
         self.connected = False  # it has taken bytes
         self.heard = 0.0  # when its silence began; kept by whoever holds the lane
@@ -75,6 +86,8 @@ class Lane:
                 connection = socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
                 connection.setblocking(False)  # whatever the program's default timeout is
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._sliced:
+                    leave_bbr(connection)
                 if self.path[0]:
                     connection.bind((self.path[0], 0))
                 if (code := connection.connect_ex(target)) not in (0, errno.EINPROGRESS):
@@ -168,17 +181,19 @@ class Lane:
 class Lanes:
     """Idle lanes. Whoever takes one has it to itself, so there is no lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sliced: bool = False) -> None:
+        self._sliced = sliced
         self._idle: defaultdict[Path, list[Lane]] = defaultdict(list)
 
-    def take(self, path: Path) -> Lane:
+    def take(self, path: Path, trusted_since: float = math.inf) -> Lane:
+        """One that has been heard from since `trusted_since` is taken to be open, which saves a system call."""
         idle = self._idle[path]
         while True:
             try:
                 lane = idle.pop()
             except IndexError:
-                return Lane(path)
-            if not lane.ready():  # or the service has closed it, and sending would count as sent
+                return Lane(path, self._sliced)
+            if lane.heard > trusted_since or not lane.ready():  # sending on a closed one would count as sent
                 return lane
             lane.close()
 

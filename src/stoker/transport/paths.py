@@ -28,11 +28,11 @@ def _ends(path: Path) -> list[str]:
 
 
 class Paths:
-    def __init__(self, pool: Lanes, sources: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[str]) -> None:
         """The nth of `sources` is this host's address on the nth plane. With none, the kernel's routes decide."""
+        self.pool = Lanes(sliced=True)
         self.turns = itertools.count()
         self.lock = threading.RLock()  # over the routes' loads
-        self._pool = pool
         self._sources = sources
         self._routes: dict[str, list[Route]] = {}
         self._denied: list[_Network] = []
@@ -65,13 +65,13 @@ class Paths:
                 lane.heard = now
                 if lane.advance(events):
                     route.retired = False
-                    self._pool.give(lane)
+                    self.pool.give(lane)
                     return
             if now - (lane.heard if lane else route.probed) >= PROBE_SECONDS:
                 if lane:
                     lane.close()
                 route.probed = now
-                lane = Lane(route.path)
+                lane = Lane(route.path, sliced=True)
                 lane.heard = now
                 lane.asks.append(Ask((), 0))
                 lane.send((frame(PING),))
@@ -84,3 +84,4 @@ class Paths:
     def close(self) -> None:
         while self._probes:
             self._probes.popitem()[1].close()
+        self.pool.close()

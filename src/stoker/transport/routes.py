@@ -48,11 +48,14 @@ class Route:
         """After which a lane has missed its deadline."""
         return max(SILENCE_SECONDS, 2 * self._latency)
 
-    def delivered(self, size: int, sent: float, now: float) -> None:
-        """Slices that overlap share the path, so each is charged only the time since the one before it."""
-        pace = (now - max(sent, self._delivered)) / size
+    def delivered(self, load: int, sent: float, now: float) -> None:
+        """A slice has come through, that made this much `load` when it was sent.
+
+        Its time is spread over all of that. The gaps between answers would mislead, since they are read in bursts.
+        """
+        pace = (now - sent) / load
         weight = 1 / 2 if pace < self.pace and sent - self._delivered > PROBE_SECONDS else _WEIGHT  # it was stale
-        self.pace += weight * (min(max(pace, self.pace / 64), _OUTLIER * self.pace) - self.pace)
+        self.pace += weight * (min(pace, _OUTLIER * self.pace) - self.pace)
         self._latency += _WEIGHT * (min(now - sent, self.silence_seconds) - self._latency)
         self._round_trip = min(self._round_trip, now - sent)
         self._delivered = max(now, self._delivered)

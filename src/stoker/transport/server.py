@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from stoker.errors import Failure, InvalidInput, StokerError
 from stoker.transport.connection import prepare, receive, send, size_of
 from stoker.transport.intake import Intake
+from stoker.transport.lane import leave_bbr
 from stoker.transport.service import Gate, Service
 from stoker.transport.transfers import Transfers
 from stoker.transport.wire import (
@@ -46,6 +47,9 @@ class Server:
         with ExitStack() as opened:
             self._listeners = [opened.enter_context(_listen(*where)) for where in zip(hosts, ports, strict=True)]
             opened.pop_all()
+        if len(hosts) > 1:
+            for listener in self._listeners:
+                leave_bbr(listener)
         bound = [listener.getsockname()[1] for listener in self._listeners]
         self.address = ",".join(map(join_address, hosts, bound))
 

@@ -117,6 +117,7 @@ class Call(msgspec.Struct, Generic[R], eq=False):
     request: Request[R]
     send: Sequence[bytes | memoryview] = ()
     receive: Sequence[memoryview] = ()
+    on_taken: Callable[[], None] | None = None  # called once a large payload has arrived, and is being stored
     reply: R | None = None
     error: StokerError | None = None
     sent: bool = False  # whether the service may have seen it

@@ -21,15 +21,28 @@ from stoker.errors import StokerError
 from stoker.format.limits import check_message_size
 from stoker.metrics import Counters
 from stoker.transport.exchange import Exchange, Ready
-from stoker.transport.lane import Ask, Buffer, Lane, Lanes
+from stoker.transport.lane import Ask, Buffer, Lane
 from stoker.transport.paths import Paths
 from stoker.transport.routes import SILENCE_SECONDS, Route, for_message, for_slice, soonest, usable
 from stoker.transport.service import Call
-from stoker.transport.wire import BEGIN, END, FAILURE, PULL, PUSH, SLICE, SMALL_BYTES, encode_body, frame, overlaps
+from stoker.transport.wire import (
+    BEGIN,
+    END,
+    FAILURE,
+    PULL,
+    PUSH,
+    SLICE,
+    SMALL_BYTES,
+    TAKEN,
+    encode_body,
+    frame,
+    overlaps,
+)
 
 _LANES_PER_PATH = 2
 _GRACE_SECONDS = 0.002  # between doubts, so that a service which wakes has time to speak on all its lanes
 _BUSY_SECONDS = 1.0  # longer than a service takes to say again that it is busy
+_END_PATIENCE = 5  # times a slice's, since the answer waits for a sync and each copy costs a connection
 _PROBE_STEP_SECONDS = 0.002
 
 
@@ -43,8 +56,8 @@ class _Slice(Struct, eq=False):
 
 
 class Spray(Exchange):
-    def __init__(self, call: Call[Any], pool: Lanes, counters: Counters, now: float, paths: Paths) -> None:
-        super().__init__(call, pool, counters, now)
+    def __init__(self, call: Call[Any], paths: Paths, counters: Counters, now: float) -> None:
+        super().__init__(call, paths.pool, counters, now)
         self._paths = paths
         self._id = os.urandom(16)
         self._routes = {route.path: route for route in paths.to(call.address)}
@@ -55,6 +68,7 @@ class Spray(Exchange):
         self._kind, self._parts, self._starts, self._cut = BEGIN, call.send, [0], 0  # what is being sliced
         self._doubt_at, self._doubt_seconds = 0.0, SILENCE_SECONDS
         self._probe_at = 0.0
+        self._pushes = self._pulls = self._storing = False
 
     def begin(self, now: float) -> None:
         call = self.call
@@ -154,11 +168,12 @@ class Spray(Exchange):
 
     def _send(self, number: int, route: Route, now: float, *, alone: bool = False) -> None:
         piece = self._slices[number]
+        sliced = piece.kind in (PUSH, PULL)
         own = [lane for lane in self.lanes if lane.path == route.path]
         lane = min(own, key=lambda lane: len(lane.asks), default=None)
         if lane is None or (lane.asks and (alone or len(own) < _LANES_PER_PATH)):
             try:
-                self.lanes.append(lane := self._pool.take(route.path))
+                self.lanes.append(lane := self._pool.take(route.path, now - SILENCE_SECONDS if sliced else math.inf))
             except (OSError, StokerError) as error:
                 if not piece.lanes:
                     self._unsent.appendleft(number)
@@ -166,7 +181,7 @@ class Spray(Exchange):
                 return
         if not lane.asks:
             lane.heard = now
-        lane.asks.append(Ask(piece.targets, sum(map(len, piece.targets)), now, number))
+        lane.asks.append(Ask(piece.targets, sum(map(len, piece.targets)), now, number, route.load + piece.size))
         piece.lanes.append(lane)
         self._charge(lane, piece.size)
         try:
@@ -194,23 +209,27 @@ class Spray(Exchange):
             self.ended = True
             return
         if piece.kind in (PUSH, PULL):
-            self._routes[lane.path].delivered(piece.size, ask.sent, now)
+            self._routes[lane.path].delivered(ask.load, ask.sent, now)
             self._counters.raise_to("slowest_slice_us", int((now - piece.first_sent) * 1e6))
         elif self._pushes:
             self.call.busy = False
             self._start_slicing(PUSH, self.call.send)
         else:
             self.call.busy = False
+            self._storing = False
             self._reply(kind, body)
             self._start_slicing(PULL, self.call.receive if self._pulls else ())
         if not self._slices and self._cut == self._starts[-1]:
             if self._pushes:
+                self._storing = True
+                self._notice(TAKEN, now)
                 self._add_last(END, [frame(END, SLICE.pack(self._id, 0, 0))], 0, now)
             else:
                 self.ended = True
 
     def _deadline(self, lane: Lane) -> float:
-        return lane.heard + (_BUSY_SECONDS if self.call.busy else self._routes[lane.path].silence_seconds)
+        seconds = self._routes[lane.path].silence_seconds * (_END_PATIENCE if self._storing else 1)
+        return lane.heard + (max(seconds, _BUSY_SECONDS) if self.call.busy else seconds)
 
     def _doubt(self, now: float) -> None:
         late = sorted((lane for lane in self.lanes if lane.asks and now >= self._deadline(lane)), key=self._deadline)

@@ -34,8 +34,12 @@ class _Flight:
 
     def start(self, call: Call[Any]) -> None:
         now = time.monotonic()
-        shared = call, self._pool, self._counters, now
-        self._exchanges.append(exchange := Spray(*shared, self._paths) if "," in call.address else Direct(*shared))
+        exchange: Exchange
+        if "," in call.address:
+            exchange = Spray(call, self._paths, self._counters, now)
+        else:
+            exchange = Direct(call, self._pool, self._counters, now)
+        self._exchanges.append(exchange)
         try:
             exchange.begin(now)
         except (OSError, StokerError) as error:
@@ -96,7 +100,7 @@ class _Flight:
 class TcpTransport:
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self._pool = Lanes()
-        self._paths = Paths(self._pool, sources)
+        self._paths = Paths(sources)
 
     def flight(self, patience_seconds: float, counters: Counters) -> _Flight:
         return _Flight(self._pool, self._paths, patience_seconds, counters)

@@ -17,7 +17,7 @@ from stoker.errors import Failure, InvalidInput, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.limits import check_message_size
 from stoker.format.tokens import Claims
-from stoker.transport.connection import STALLED_SECONDS, discard, receive, receive_payload, send, size_of
+from stoker.transport.connection import STALLED_SECONDS, discard, receive, receive_into, send, size_of
 from stoker.transport.intake import Intake
 from stoker.transport.service import NO_PAYLOAD, NOTICE_SECONDS, FileRange
 from stoker.transport.wire import (
@@ -67,7 +67,7 @@ class _Transfer:
             discard(connection, length)
             return
         try:
-            receive_payload(connection, target)
+            receive_into(connection, target)
             self.received[offset] = length
         finally:
             with self._changed:

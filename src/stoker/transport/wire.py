@@ -16,8 +16,8 @@ VERSION = 2
 # A larger payload waits for its turn at the service, and travels in slices where there are several paths.
 SMALL_BYTES = 256 * 1024
 
-# The kinds of message. A request or its reply; an error; two notices that may come before a reply; and a transfer's.
-PLAIN, FAILURE, BUSY, GO, BEGIN, PUSH, END, PULL, PING = range(9)
+# The kinds of message. A request or its reply; an error; three notices that may come before a reply; a transfer's.
+PLAIN, FAILURE, BUSY, GO, TAKEN, BEGIN, PUSH, END, PULL, PING = range(10)
 SLICE = struct.Struct("<16sII")  # what a transfer's messages start with: its id, an offset and a length
 
 _MAGIC = b"STKR"
