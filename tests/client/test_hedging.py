@@ -92,7 +92,7 @@ def burst(writers, round_trip=0.0002, block_seconds=0.01, seconds=60):
     while now < seconds:
         for number, window in enumerate(windows):
             while window.admits():
-                window.in_flight += 1
+                window.begin(now)
                 delay = max(free - now, 0)
                 free = max(free, now) + block_seconds
                 heapq.heappush(flying, (free + round_trip, next(order), number, now, delay))

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 
 from stoker.transport.service import Call
 
-_FIRST_BLOCKS, _MOST_BLOCKS = 2, 6
+_MOST_BLOCKS = 4  # more would only share the wire, finish together, and leave it idle while they are all synced
+_IDLE_SECONDS = 1.0
 _TARGET_SECONDS = 0.015  # of queueing
 _BACK_OFF = 0.7
 
@@ -22,15 +23,22 @@ class Window:
     """Decides, with no I/O."""
 
     def __init__(self) -> None:
-        self.blocks: float = _FIRST_BLOCKS
+        self.blocks = 1.0
         self.in_flight = 0
-        self._shrunk = -math.inf
+        self._shrunk = self._observed = -math.inf
+
+    def begin(self, now: float) -> None:
+        """A block is sent. After a pause the window starts again, since all ranks may be beginning to save at once."""
+        if not self.in_flight and now - self._observed > _IDLE_SECONDS:
+            self.blocks, self._shrunk = 1, -math.inf
+        self.in_flight += 1
 
     def admits(self) -> bool:
         return self.in_flight < int(self.blocks)
 
     def observe(self, began: float, queue_seconds: float, busy: bool, now: float) -> None:
         """Learn from a block that is in flight. Its chunks' turns took `queue_seconds` more than a round trip."""
+        self._observed = now
         if busy or queue_seconds > _TARGET_SECONDS:
             if began > self._shrunk:  # the blocks that were out by then tell of the same queue
                 self.blocks, self._shrunk = max(1, self.blocks * _BACK_OFF), now
@@ -50,7 +58,7 @@ class Turns:
     def take(self) -> "Turn":
         with self._changed:
             self._changed.wait_for(self.window.admits)  # not for ever: whatever is in flight has a deadline
-            self.window.in_flight += 1
+            self.window.begin(time.monotonic())
         return Turn(self)
 
     def give(self, began: float, calls: Sequence[Call[None]]) -> None:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-SLICE_BYTES = 64 * 1024
+SLICE_BYTES = 128 * 1024  # with 64 KiB, two cores could not write at 4 Gbit/s
 PROBE_SECONDS = 0.25
 SILENCE_SECONDS = 0.02
 
 _LARGEST_SLICE_BYTES = 2**20
 _SLICE_SECONDS = 0.001  # on a fast path a slice grows to last this long, or the interpreter could not keep up
-_WINDOW_SECONDS = 0.003  # of slices that may queue on a path, beyond two round trips
+_WINDOW_SECONDS = 0.005  # of slices that may queue on a path, beyond two round trips
 _FIRST_PACE = 8e-9  # 1 Gbit/s
 _WEIGHT = 1 / 8  # of the latest slice, in an average
 _OUTLIER = 4  # a slice counts as at most this many times slower than expected: the pause may have been ours
