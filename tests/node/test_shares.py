@@ -13,7 +13,7 @@ DISK_RATE = 400 * MB
 
 def rates(callers, rules=None, seconds=30, step=0.004):
     """MB/s by bucket. Each caller is (class, bucket, requests that it keeps going)."""
-    shares, served = Shares(), Counter()
+    shares, served = Shares({"training": 12, "checkpoint": 3, "background": 1}), Counter()
     shares.configure(rules or {})
     classes = {bucket: traffic for traffic, bucket, _ in callers}
     for traffic, bucket, count in callers:
@@ -85,7 +85,7 @@ def test_small_reads_never_wait_and_still_make_writes_give_way():
     for ticket in first:
         shares.leave(ticket)
     second = shares.admit(0.2)
-    assert len(second) == 4
+    assert len(second) == 2
     assert len(second + shares.admit(2)) == ROOM_BYTES // CHUNK  # the reader has gone
 
 

@@ -54,7 +54,7 @@ def _keeper_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _weights(context: click.Context, option: click.Parameter, text: str) -> dict[TrafficClass, float]:
     if not re.fullmatch(r"[1-9][0-9]{0,3}(:[1-9][0-9]{0,3}){2}", text):
-        raise InvalidInput(f"--weights must be three whole numbers from 1 to 9999, as in 12:3:1; not {text!r}")
+        raise InvalidInput(f"--weights must be three whole numbers from 1 to 9999, as in 16:2:1; not {text!r}")
     return dict(zip(WEIGHTS, map(float, text.split(":")), strict=True))
 
 

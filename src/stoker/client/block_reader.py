@@ -43,6 +43,15 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool, fresh: bo
     return {block: error for failures in this_process().workers.share(batches) for block, error in failures.items()}
 
 
+def _in_trouble(pieces: list[Piece]) -> dict[tuple[bytes, int], list[Piece]]:
+    """The pieces at each offset of a block's chunks where any has an error."""
+    ranges: dict[tuple[bytes, int], list[Piece]] = {(p.layout.block, p.offset): [] for p in pieces if p.error}
+    for piece in pieces:
+        if (same := ranges.get((piece.layout.block, piece.offset))) is not None:
+            same.append(piece)
+    return ranges
+
+
 class _Batch:
     def __init__(self, access: Access, verify: bool, fresh: bool = False) -> None:
         self._access = access
@@ -90,26 +99,25 @@ class _Batch:
         return Fetcher(self._access, self._scratch, self._tables if self._verify else None, self._fresh)
 
     def _read(self, pieces: list[Piece]) -> dict[bytes, StokerError]:
+        rebuilds: dict[tuple[bytes, int], Rebuild] = {}
         asked = pieces
-        if avoided := self._avoided():
+        if avoided := self._avoided():  # what stands in for them goes in the same requests as the rest
             for piece in pieces:
                 if piece.layout.nodes[piece.index] in avoided:
                     piece.error = AVOIDED
             asked = [piece for piece in pieces if not piece.error]
+            for key, same in _in_trouble(pieces).items():
+                rebuilds[key] = rebuild = Rebuild(same, avoided, self._verify)
+                asked += rebuild.next_to_try(self._scratch)
         with self._fetcher() as fetcher:
-            if asked:
-                fetcher.ask(asked)
-                fetcher.wait()
-            if fetcher.is_whole and len(asked) == len(pieces):
-                return {}
-            ranges: dict[tuple[bytes, int], list[Piece]] = {(p.layout.block, p.offset): [] for p in pieces if p.error}
-            for piece in pieces:
-                if (same := ranges.get((piece.layout.block, piece.offset))) is not None:
-                    same.append(piece)
-            avoided = self._avoided()
-            rebuilds = [Rebuild(same, avoided, self._verify) for same in ranges.values()]
-            self._gather(fetcher, rebuilds)
-        return self._solve([rebuild for rebuild in rebuilds if rebuild.lost])
+            fetcher.ask(asked)
+            fetcher.wait()
+            if not fetcher.is_whole:
+                avoided = self._avoided()
+                for key, same in _in_trouble(pieces).items():
+                    rebuilds[key] = Rebuild(same, avoided, self._verify, rebuilds.get(key))
+            self._gather(fetcher, list(rebuilds.values()))
+        return self._solve([rebuild for rebuild in rebuilds.values() if rebuild.lost]) if rebuilds else {}
 
     def _avoided(self) -> frozenset[bytes]:
         avoided, access = self._access.nodes.avoided(), self._access

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 from msgspec import Struct
 
@@ -65,7 +66,10 @@ def split_spans(spans: Sequence[Span]) -> list[Piece]:
 class Rebuild:
     """One range of a block's chunks: the pieces that are wanted, and the k that are gathered to make them."""
 
-    def __init__(self, pieces: list[Piece], avoided: frozenset[bytes], whole_pages: bool) -> None:
+    def __init__(
+        self, pieces: list[Piece], avoided: frozenset[bytes], whole_pages: bool, earlier: Self | None = None
+    ) -> None:
+        """`earlier` is one for the same range, from before more of its pieces were lost."""
         self.lost = [piece for piece in pieces if piece.error]
         self.layout = layout = pieces[0].layout
         self.offset = pieces[0].offset
@@ -81,7 +85,7 @@ class Rebuild:
         self._last_length = max(0, min(length, layout.length - stride * (layout.k - 1) - self.offset))
         if not self._last_length:
             self.sources[layout.k - 1] = memoryview(b"")
-        self._asked = pieces
+        self._asked: list[Piece] = list(earlier._asked if earlier else pieces)
 
     def length_in(self, index: int) -> int:
         return self._last_length if index == self.layout.k - 1 else self._length
@@ -103,11 +107,16 @@ class Rebuild:
     def next_to_try(self, scratch: Callable[[int], memoryview]) -> list[Piece]:
         """Pieces to fetch, such that there will be enough even if those that are late never come."""
         layout = self.layout
-        tried = {piece.index for piece in self._asked}.union(self.sources, self.errors)
+        promising = {
+            piece.index
+            for piece in self._asked
+            if piece.error in (None, COMING) and len(piece.target) >= self.length_in(piece.index)
+        }.union(self.sources)
+        tried = promising.union(self.errors, (piece.index for piece in self._asked if piece.error is LATE))
         untried = [index for index in range(len(layout.chunks)) if index not in tried]
         if self._avoided:
             untried.sort(key=lambda index: layout.nodes[index] in self._avoided)
-        count = max(0, self.wanted - len({p.index for p in self._asked if p.error is COMING}.union(self.sources)))
+        count = max(0, self.wanted - len(promising))
         chosen = [Piece(layout, index, self.offset, scratch(self.length_in(index))) for index in untried[:count]]
         self._asked += chosen
         return chosen

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 TrafficClass = Literal["training", "checkpoint", "background"]
 
-WEIGHTS: dict[TrafficClass, float] = {"training": 12, "checkpoint": 3, "background": 1}
+WEIGHTS: dict[TrafficClass, float] = {"training": 16, "checkpoint": 2, "background": 1}
 
 
 class Rule(Struct, frozen=True):
