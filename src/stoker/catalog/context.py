@@ -27,6 +27,7 @@ class Context(Struct):
     vault: Vault
     directory: str = ""
     embedded_nodes: Callable[[], list[Heartbeat]] | None = None  # in an embedded store, asks those that are up
+    settled_sequence: int | None = None  # in a transaction that only reads, so that it is looked up once
 
     def row(self, sql: str, *parameters: object) -> Any:
         return self.db.execute(sql, parameters).fetchone()
@@ -54,6 +55,8 @@ class Context(Struct):
 
     def sequence(self) -> int:
         """The latest sequence number of the token's bucket."""
+        if self.settled_sequence is not None:
+            return self.settled_sequence
         row = self.row("SELECT sequence FROM buckets WHERE id = ? AND name IS NOT NULL", self.claims.bucket)
         if row is None:
             raise StaleToken("the bucket has been deleted")

@@ -167,7 +167,8 @@ class Catalog:
             if effect == "writes":
                 keys.require_key(context)
             if claims.bucket and claims.right is not Right.KEEP:
-                context.sequence()  # raises if the bucket has been deleted
+                sequence = context.sequence()  # raises if the bucket has been deleted
+                context.settled_sequence = sequence if effect == "reads" else None
             return function(context, request)
 
         return (self._database.write if effect == "writes" else self._database.read)(work), ()

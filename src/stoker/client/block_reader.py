@@ -28,6 +28,8 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool, fresh: bo
     """
     if moved := access.misses.moved:
         spans = [(moved.get(layout, layout), offset, target) for layout, offset, target in spans]
+    if len(spans) == 1:
+        return _Batch(access, verify, fresh).read(spans)
     batches = []
     overhead = 2 * PAGE_BYTES if verify else 1024
     first = size = 0
@@ -116,12 +118,15 @@ class _Batch:
                 avoided = self._avoided()
                 for key, same in _in_trouble(pieces).items():
                     rebuilds[key] = Rebuild(same, avoided, self._verify, rebuilds.get(key))
+            if not rebuilds:
+                return {}
             self._gather(fetcher, list(rebuilds.values()))
-        return self._solve([rebuild for rebuild in rebuilds.values() if rebuild.lost]) if rebuilds else {}
+        return self._solve([rebuild for rebuild in rebuilds.values() if rebuild.lost])
 
     def _avoided(self) -> frozenset[bytes]:
         avoided, access = self._access.nodes.avoided(), self._access
-        return avoided | access.nodes.reads.laggards(time.monotonic()) if access.hedges else avoided
+        laggards = access.hedges and access.nodes.reads.laggards(time.monotonic())
+        return avoided | laggards if laggards else avoided
 
     def _gather(self, fetcher: Fetcher, rebuilds: list[Rebuild]) -> None:
         """Until each has enough sources, or the pieces that were late have come, or there is nobody left to ask."""

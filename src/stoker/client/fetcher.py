@@ -52,8 +52,8 @@ class Fetcher:
             size += len(piece.target)
         token = self._access.token.get()
         calls = {node: self._call(token, node, own) for node, own in by_node.items()}
-        (self._hedging.spend if self._late else self._hedging.earn)(size)
         self._race.start(calls, size)
+        (self._hedging.spend if self._late else self._hedging.earn)(size)
 
     def wait(self) -> None:
         """Until every call has ended or is late, or one that was late has ended.

@@ -68,10 +68,11 @@ class Nodes:
 
     def address(self, calls: Mapping[bytes, Call[Any]]) -> None:
         """Give each call its node's address, or NotFound if that node has been replaced."""
-        if not calls.keys() <= self._known.keys():
-            self._refresh(None)
-        elif not calls.keys() <= self._addresses.keys():  # a node that was replaced may have been put back
-            self._refresh_if_due()
+        if not calls.keys() <= self._addresses.keys():
+            if calls.keys() <= self._known.keys():  # a node that was replaced may have been put back
+                self._refresh_if_due()
+            else:
+                self._refresh(None)
         for node, call in calls.items():
             if address := self._addresses.get(node):
                 call.address = address

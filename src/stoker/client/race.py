@@ -46,17 +46,18 @@ class Race:
                 for node, call in heat.calls.items():
                     self._learn(hedging, heat, node, call, now)
 
-    def start(self, calls: Mapping[bytes, Call[Any]], size: int) -> Heat:
-        delays = self._hedging.delays(size) if self._hedging else (math.inf, math.inf)
-        self._heats.append(heat := Heat(calls, size, *delays))
+    def start(self, calls: Mapping[bytes, Call[Any]], size: int) -> None:
         self._nodes.address(calls)
-        for node, call in calls.items():
-            self.running[call] = node, heat
+        for call in calls.values():
             if call.error:
                 self._unsendable.append(call)
             else:
                 self._flight.start(call)
-        return heat
+        # Only now, while the nodes are at work.
+        delays = self._hedging.delays(size) if self._hedging else (math.inf, math.inf)
+        self._heats.append(heat := Heat(calls, size, *delays))
+        for node, call in calls.items():
+            self.running[call] = node, heat
 
     def wait(self) -> tuple[list[Call[Any]], float]:
         """Until some calls have ended, or one may have become late or overdue. Returns the former, and the time.
@@ -67,7 +68,9 @@ class Race:
         until = self._next_limit(now) if self._hedging else math.inf
         ended, self._unsendable = self._unsendable or self._flight.wait(until), []
         for call in ended:
-            self._nodes.note(self.running.pop(call)[0], call)
+            node, _ = self.running.pop(call)
+            if call.error:
+                self._nodes.note(node, call)
         if not ended:
             now = until
             for call, (node, heat) in self.running.items():

@@ -108,7 +108,7 @@ def _send_direct(connection: socket.socket, message: bytes, ranges: Sequence[Fil
 
 
 def send(connection: socket.socket, message: bytes, ranges: Sequence[FileRange], buffers: BufferPool) -> None:
-    if not (size := size_of(ranges)):
+    if not (ranges and (size := size_of(ranges))):
         connection.sendall(message)
     elif any(type(file) is DirectFile for file, _, _ in ranges):
         with buffers.borrow(DIRECT_BYTES) as buffer:

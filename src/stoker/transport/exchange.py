@@ -16,15 +16,15 @@ Ready = Sequence[tuple[Lane, int]]  # lanes, and the events that a poll found on
 
 
 class Exchange:
-    """Its flight polls `lanes`, and calls `advance` when one is ready or `wake` has come."""
+    """Its flight polls `lanes`, and calls `advance` when some are ready, and `doubt` when `wake` has come."""
 
-    wake = math.inf
+    wake = give_up = math.inf
+    ended = False
 
     def __init__(self, call: Call[Any], pool: Lanes, counters: Counters, now: float) -> None:
         self.call = call
         self.lanes: list[Lane] = []
-        self.began = self.heard = call.started = now
-        self.ended = False
+        self.began = call.started = now
         self._pool = pool
         self._counters = counters
 
@@ -32,8 +32,11 @@ class Exchange:
         raise NotImplementedError
 
     def advance(self, ready: Ready, now: float) -> None:
-        """Like `begin`, this raises what the call fails with."""
+        """Like `begin` and `doubt`, this raises what the call fails with."""
         raise NotImplementedError
+
+    def doubt(self, looked: float, now: float) -> None:
+        """Act on the lanes that were still silent when they were last `looked` at."""
 
     def close(self) -> None:
         while self.lanes:
@@ -87,15 +90,16 @@ class Direct(Exchange):
 
     def begin(self, now: float) -> None:
         call = self.call
-        size = sum(map(len, call.send))
+        size = sum(map(len, call.send)) if call.send else 0
         message = encode_message(call.request, call.token, size)
         self._held = call.send if size > SMALL_BYTES else ()
-        self.lanes.append(lane := self._pool.take(("", call.address)))
+        self.lanes.append(lane := self._pool.take(("", call.address), now))
         lane.asks.append(Ask(call.receive, sum(map(len, call.receive))))
         lane.send((message,) if self._held else (message, *call.send))
 
     def advance(self, ready: Ready, now: float) -> None:
         for lane, events in ready:
+            lane.heard = now
             for _, kind, body in self._answers(lane, events):
                 if kind <= FAILURE:
                     self._reply(kind, body)

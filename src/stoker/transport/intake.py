@@ -7,7 +7,7 @@ import logging
 import socket
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from stoker.errors import AccessDenied, StokerError
@@ -15,13 +15,30 @@ from stoker.format.checksum import crc32c
 from stoker.format.tokens import Claims
 from stoker.transport.buffers import BufferPool
 from stoker.transport.connection import discard, receive, receive_payload
-from stoker.transport.service import NO_PAYLOAD, NOTICE_SECONDS, FileRange, Gate, Request, Service, decode_request
+from stoker.transport.service import (
+    NO_PAYLOAD,
+    NOTICE_SECONDS,
+    FileRange,
+    Gate,
+    Leave,
+    Request,
+    Service,
+    decode_request,
+)
 from stoker.transport.wire import BUSY, GO, SMALL_BYTES, TAKEN, Header, damaged, frame
 
 _log = logging.getLogger(__name__)
 
 _MAX_PAYLOADS = 32  # large ones in memory at once, whatever a gate lets in
 _ANONYMOUS_BYTES = 4096
+
+
+class Turn(list[Leave]):
+    """What a request holds while it is served. It costs a small read less than an ExitStack would."""
+
+    def close(self) -> None:
+        while self:
+            self.pop()()
 
 
 class Intake:
@@ -59,7 +76,7 @@ class Intake:
         header: Header,
         body: bytes,
         claims: Claims | None,
-        turn: ExitStack,
+        turn: Turn,
         announced: int = 0,
     ) -> tuple[Request[Any], memoryview]:
         """Decode a request, wait until it is its turn, and receive its payload. Both last until `turn` is closed.
@@ -78,14 +95,15 @@ class Intake:
             self._wait(connection, claims, cost, bool(size), turn)
         if not size:
             return request, NO_PAYLOAD
-        payload = turn.enter_context(self.buffers.borrow(size))
+        payload = self.buffers.take(size)[:size]
+        turn.append(partial(self.buffers.give, payload))
         if not announced:
             receive_payload(connection, payload)
             if size > SMALL_BYTES:
                 connection.sendall(frame(TAKEN))
         return request, payload
 
-    def _wait(self, connection: socket.socket, claims: Claims, size: int, writing: bool, turn: ExitStack) -> None:
+    def _wait(self, connection: socket.socket, claims: Claims, size: int, writing: bool, turn: Turn) -> None:
         """The sender of a large payload is told when to go on, and so is any who has been told that we are busy."""
         told = False
 
@@ -95,11 +113,11 @@ class Intake:
             connection.sendall(frame(BUSY))
 
         if self._gate and (leave := self._gate.enter(claims, size, writing, on_busy)):
-            turn.callback(leave)
+            turn.append(leave)
         if large := writing and size > SMALL_BYTES:
             while not self._payloads.acquire(timeout=NOTICE_SECONDS):
                 on_busy()
-            turn.callback(self._payloads.release)
+            turn.append(self._payloads.release)
         if told or large:
             connection.sendall(frame(GO))
 

@@ -5,7 +5,6 @@ in a buffer that has been handed back.
 """
 
 import errno
-import math
 import os
 import select
 import socket
@@ -22,6 +21,7 @@ from stoker.format.checksum import crc32c
 from stoker.transport.wire import FAILURE, HEADER_BYTES, PLAIN, Header, damaged, decode_header, split_address
 
 _IDLE_LANES = 16  # kept for each path
+_TRUSTED_SECONDS = 0.002  # a lane that spoke this lately is taken to be open, which saves a system call
 _BUFFERS_PER_SYSCALL = 512  # below IOV_MAX
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -112,9 +112,10 @@ class Lane:
 
     def send(self, views: Sequence[Buffer] = ()) -> None:
         """Send what the socket will take, of these and of what was left before."""
-        self._outgoing += views
+        outgoing = self._outgoing
+        outgoing += views
         try:
-            count = self._socket.sendmsg(self._outgoing[:_BUFFERS_PER_SYSCALL], (), socket.MSG_NOSIGNAL)
+            count = self._socket.sendmsg(outgoing[:_BUFFERS_PER_SYSCALL], (), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return
         except OSError:
@@ -124,14 +125,16 @@ class Lane:
             self._connect()
             return
         self.connected = True
-        self._outgoing = _rest(self._outgoing, count)
+        self._outgoing = [] if len(outgoing) == 1 and count == len(outgoing[0]) else _rest(outgoing, count)
 
     def advance(self, events: int) -> list[Answer]:
         """Act on a poll's events. Raises OSError or StokerError if the lane is of no more use."""
         if self._outgoing and events != select.POLLIN:
             self.send()
         answers: list[Answer] = []
-        while self.asks and self.connected and events != select.POLLOUT:
+        if not self.connected or events == select.POLLOUT:
+            return answers
+        while self.asks:
             try:
                 count = self._socket.recvmsg_into(self._incoming[:_BUFFERS_PER_SYSCALL])[0]
                 if not count:
@@ -185,15 +188,14 @@ class Lanes:
         self._sliced = sliced
         self._idle: defaultdict[Path, list[Lane]] = defaultdict(list)
 
-    def take(self, path: Path, trusted_since: float = math.inf) -> Lane:
-        """One that has been heard from since `trusted_since` is taken to be open, which saves a system call."""
+    def take(self, path: Path, now: float) -> Lane:
         idle = self._idle[path]
         while True:
             try:
                 lane = idle.pop()
             except IndexError:
                 return Lane(path, self._sliced)
-            if lane.heard > trusted_since or not lane.ready():  # sending on a closed one would count as sent
+            if now - lane.heard < _TRUSTED_SECONDS or not lane.ready():  # sending on a closed one counts as sent
                 return lane
             lane.close()
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from stoker.errors import Failure, InvalidInput, StokerError
 from stoker.transport.connection import prepare, receive, send, size_of
-from stoker.transport.intake import Intake
+from stoker.transport.intake import Intake, Turn
 from stoker.transport.lane import leave_bbr
 from stoker.transport.service import Gate, Service
 from stoker.transport.transfers import Transfers
@@ -106,7 +106,10 @@ class Server:
     def _answer_whole(self, connection: socket.socket, header: Header) -> None:
         intake = self._intake
         claims, body = intake.read(connection, header)
-        with ExitStack() as turn:
+        turn = Turn()
+        try:
             request, payload = intake.admit(connection, header, body, claims, turn)
             reply, ranges = intake.handle(request, claims, payload)
             send(connection, encode_message(reply, b"", size_of(ranges)), ranges, intake.buffers)
+        finally:
+            turn.close()

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args
 
@@ -155,12 +155,13 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def run(flight: Flight, calls: Iterable[Call[Any]]) -> None:
+def run(flight: Flight, calls: Sequence[Call[Any]]) -> None:
     """Give every call its reply or its error. Once this returns or raises, no buffer is touched again."""
     try:
         for call in calls:
             flight.start(call)
-        while flight.wait():
-            pass
+        running = len(calls)
+        while running:
+            running -= len(flight.wait())
     finally:
         flight.abandon()

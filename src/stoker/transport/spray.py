@@ -80,7 +80,7 @@ class Spray(Exchange):
         else:
             message = frame(BEGIN, SLICE.pack(self._id, 0, 0) + body, call.token, size)
             self._add_last(BEGIN, [message, *call.send], size, now)
-        self.advance((), now)
+        self._carry_on(now)
 
     def advance(self, ready: Ready, now: float) -> None:
         answers = []
@@ -100,13 +100,25 @@ class Spray(Exchange):
                 self._answered(lane, ask, kind, body, now)
                 if self.ended:
                     return
+        self._carry_on(now)
+
+    def doubt(self, looked: float, now: float) -> None:
+        late = sorted((lane for lane in self.lanes if looked >= self._deadline(lane)), key=self._deadline)
+        if not all(route.retired for route in self._working):
+            for lane in [lane for lane in late if self._routes[lane.path].retired]:  # the verdict is in already
+                late.remove(lane)
+                self._drop(lane)
+        if late:
+            self._doubt_at, self._doubt_seconds = now + self._doubt_seconds, 2 * self._doubt_seconds
+            self._copy_oldest(late, now)
+        self._carry_on(now)
+
+    def _carry_on(self, now: float) -> None:
         if now >= self._probe_at:
             self._probe_at = now + _PROBE_STEP_SECONDS
             for route in self._working:
                 if route.retired:
                     self._paths.probe(route, now)
-        if now >= self.wake:
-            self._doubt(now)
         self._fill(now)
         for lane in [lane for lane in self.lanes if lane.is_idle]:
             self.lanes.remove(lane)
@@ -168,12 +180,11 @@ class Spray(Exchange):
 
     def _send(self, number: int, route: Route, now: float, *, alone: bool = False) -> None:
         piece = self._slices[number]
-        sliced = piece.kind in (PUSH, PULL)
         own = [lane for lane in self.lanes if lane.path == route.path]
         lane = min(own, key=lambda lane: len(lane.asks), default=None)
         if lane is None or (lane.asks and (alone or len(own) < _LANES_PER_PATH)):
             try:
-                self.lanes.append(lane := self._pool.take(route.path, now - SILENCE_SECONDS if sliced else math.inf))
+                self.lanes.append(lane := self._pool.take(route.path, now))
             except (OSError, StokerError) as error:
                 if not piece.lanes:
                     self._unsent.appendleft(number)
@@ -231,20 +242,13 @@ class Spray(Exchange):
         seconds = self._routes[lane.path].silence_seconds * (_END_PATIENCE if self._storing else 1)
         return lane.heard + (max(seconds, _BUSY_SECONDS) if self.call.busy else seconds)
 
-    def _doubt(self, now: float) -> None:
-        late = sorted((lane for lane in self.lanes if lane.asks and now >= self._deadline(lane)), key=self._deadline)
-        if not all(route.retired for route in self._working):
-            for lane in [lane for lane in late if self._routes[lane.path].retired]:  # the verdict is in already
-                late.remove(lane)
-                self._drop(lane)
-        if not late:
-            return
-        self._doubt_at, self._doubt_seconds = now + self._doubt_seconds, 2 * self._doubt_seconds
+    def _copy_oldest(self, late: list[Lane], now: float) -> None:
+        """One slice at a time, since the whole service may be what is silent."""
         for lane in late:
             piece = self._slices[number := lane.asks[0].number]
             tried = {other.path for other in piece.lanes}
             untried = [route for route in self._working if route.path not in tried]
-            if untried and all(now >= self._deadline(other) for other in piece.lanes):
+            if untried and all(other in late for other in piece.lanes):
                 silent = {other.path for other in late}
                 untried = [route for route in untried if route.path not in silent] or untried
                 self._counters.add("slices_resent")

@@ -9,7 +9,7 @@ from typing import Any
 from stoker.errors import StokerError, Unavailable
 from stoker.metrics import Counters
 from stoker.transport.exchange import Direct, Exchange, Ready
-from stoker.transport.lane import Lanes
+from stoker.transport.lane import Lane, Lanes
 from stoker.transport.paths import Paths
 from stoker.transport.service import Call
 from stoker.transport.spray import Spray
@@ -39,6 +39,7 @@ class _Flight:
             exchange = Spray(call, self._paths, self._counters, now)
         else:
             exchange = Direct(call, self._pool, self._counters, now)
+        exchange.give_up = now + self._patience
         self._exchanges.append(exchange)
         try:
             exchange.begin(now)
@@ -47,19 +48,23 @@ class _Flight:
 
     def wait(self, until: float = math.inf) -> list[Call[Any]]:
         while self._exchanges and not self._ended:
-            poll, wake = select.poll(), until
+            poll, wake, lanes = select.poll(), until, {}
             for exchange in self._exchanges:
-                wake = min(wake, exchange.wake, exchange.heard + self._patience_with(exchange))
+                wake = min(wake, exchange.wake, exchange.give_up)
                 for lane in exchange.lanes:
                     poll.register(lane.fd, lane.events)
-            # Lateness is judged as of before this look, and so never by a pause of our own.
+                    lanes[lane.fd] = exchange, lane
             before = time.monotonic()
-            found = dict(poll.poll(max(wake - before, 0) * 1000))
-            now = time.monotonic() if found else max(before, wake)
-            for exchange in self._exchanges.copy():
-                ready = [(lane, found[lane.fd]) for lane in exchange.lanes if lane.fd in found]
-                self._advance(exchange, ready, now)
-            if (before if found else now) >= until:
+            ready: dict[Exchange, list[tuple[Lane, int]]] = {}
+            for fd, events in poll.poll(max(wake - before, 0) * 1000):
+                exchange, lane = lanes[fd]
+                ready.setdefault(exchange, []).append((lane, events))
+            # Silence is judged as of the look, and so never by a pause of our own after it.
+            looked = before if ready else max(before, wake)
+            now = time.monotonic()
+            for exchange in ready if looked < wake else self._exchanges.copy():
+                self._advance(exchange, ready.get(exchange, ()), looked, now)
+            if looked >= until:
                 break
         ended, self._ended = self._ended, []
         return ended
@@ -69,25 +74,25 @@ class _Flight:
             self._exchanges.pop().close()
         self._ended = []
 
-    def _patience_with(self, exchange: Exchange) -> float:
-        return max(self._patience, _BUSY_SECONDS) if exchange.call.busy else self._patience
-
-    def _advance(self, exchange: Exchange, ready: Ready, now: float) -> None:
-        call, error = exchange.call, None
-        if ready:
-            exchange.heard = now
-        if ready or now >= exchange.wake:
-            try:
+    def _advance(self, exchange: Exchange, ready: Ready, looked: float, now: float) -> None:
+        call = exchange.call
+        try:
+            if ready:
                 exchange.advance(ready, now)
-            except (OSError, StokerError) as raised:
-                error = exchange.error_of(raised)
-        if exchange.ended or error:
-            self._end(exchange, error, now)
-        elif now >= exchange.heard + self._patience_with(exchange):
-            self._end(exchange, Silent(f"{call.address} did not answer for {self._patience:.3g} s"), now)
-        elif (seconds := now - exchange.began) > self._patience * _PATIENCES_PER_CALL:
+            if looked >= exchange.wake and not exchange.ended:
+                exchange.doubt(looked, now)
+        except (OSError, StokerError) as error:
+            self._end(exchange, exchange.error_of(error), now)
+            return
+        if exchange.ended:
+            self._end(exchange, None, now)
+        elif (seconds := now - exchange.began) > self._patience * _PATIENCES_PER_CALL and ready:
             busy = f"{call.address} was busy for {seconds:.3g} s; see `stoker traffic ls`, or raise timeout_seconds"
             self._end(exchange, Unavailable(busy) if call.busy else Silent(f"{call.address} took {seconds:.3g} s"), now)
+        elif ready:
+            exchange.give_up = now + (max(self._patience, _BUSY_SECONDS) if call.busy else self._patience)
+        elif looked >= exchange.give_up:
+            self._end(exchange, Silent(f"{call.address} did not answer for {self._patience:.3g} s"), now)
 
     def _end(self, exchange: Exchange, error: StokerError | None, now: float) -> None:
         call = exchange.call

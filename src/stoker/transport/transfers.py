@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from stoker.errors import Failure, InvalidInput, StokerError, Unavailable
@@ -18,7 +18,7 @@ from stoker.format.checksum import crc32c
 from stoker.format.limits import check_message_size
 from stoker.format.tokens import Claims
 from stoker.transport.connection import STALLED_SECONDS, discard, receive, receive_into, send, size_of
-from stoker.transport.intake import Intake
+from stoker.transport.intake import Intake, Turn
 from stoker.transport.service import NO_PAYLOAD, NOTICE_SECONDS, FileRange
 from stoker.transport.wire import (
     BEGIN,
@@ -49,7 +49,7 @@ class _Transfer:
         self.stepping = threading.Lock()  # held while BEGIN or END is being carried out
         self.queued = False
         self.answers: dict[int, _Answer] = {}  # to those two
-        self.turn = ExitStack()
+        self.turn = Turn()
         self.request: tuple[Any, Claims | None] | None = None
         self.payload = NO_PAYLOAD
         self.received: dict[int, int] = {}  # the length of each slice, by offset
