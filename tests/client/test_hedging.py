@@ -97,7 +97,7 @@ def burst(writers, round_trip=0.0002, block_seconds=0.01, seconds=60):
                 free = max(free, now) + block_seconds
                 heapq.heappush(flying, (free + round_trip, next(order), number, now, delay))
         now, _, number, began, delay = heapq.heappop(flying)
-        windows[number].observe(began, delay, False, now)
+        windows[number].observe(began, delay + round_trip, round_trip, False, now)
         windows[number].in_flight -= 1
         written[number] += 1
         delays.append(delay)
@@ -119,8 +119,18 @@ def test_busy_replies_shrink_the_window_once_a_round():
     window = Window()
     window.blocks = 10
     for _ in range(10):
-        window.observe(0, 0, True, 1)
+        window.observe(0, 0, 0, True, 1)
     assert window.blocks == 7
     for now in range(2, 20):
-        window.observe(now, 0, True, now + 0.5)
+        window.observe(now, 0, 0, True, now + 0.5)
     assert window.blocks == 1 and window.admits()
+
+
+def test_the_window_starts_again_after_a_pause():
+    window = Window()
+    for now in (0, 0.1, 0.2, 5):
+        window.begin(now)
+        widest = window.blocks
+        window.observe(now, 0, 0, False, now)
+        window.in_flight -= 1
+    assert widest == 1 < window.blocks

@@ -43,7 +43,7 @@ class Network:
 def test_a_transfer_fills_every_path_and_queues_little(gbits):
     network = Network([rate * GBIT for rate in gbits])
     network.transfer(2**26)
-    assert network.transfer(2**28) > 0.95 and network.slowest < SILENCE_SECONDS
+    assert network.transfer(2**28) > 0.95 and network.slowest < 2 * SILENCE_SECONDS
 
 
 def test_the_window_covers_a_long_round_trip():

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from stoker.transport.service import Call
 
 _MOST_BLOCKS = 4  # more would only share the wire, finish together, and leave it idle while they are all synced
+_BLOCK_SECONDS = 0.01  # but for each of these in a round trip, one more is allowed
 _IDLE_SECONDS = 1.0
 _TARGET_SECONDS = 0.015  # of queueing
 _BACK_OFF = 0.7
@@ -36,15 +37,15 @@ class Window:
     def admits(self) -> bool:
         return self.in_flight < int(self.blocks)
 
-    def observe(self, began: float, queue_seconds: float, busy: bool, now: float) -> None:
-        """Learn from a block that is in flight. Its chunks' turns took `queue_seconds` more than a round trip."""
+    def observe(self, began: float, delay_seconds: float, round_trip_seconds: float, busy: bool, now: float) -> None:
+        """Learn from a block that is in flight. Its chunks' turns came `delay_seconds` after it `began`."""
         self._observed = now
-        if busy or queue_seconds > _TARGET_SECONDS:
+        if busy or delay_seconds - round_trip_seconds > _TARGET_SECONDS:
             if began > self._shrunk:  # the blocks that were out by then tell of the same queue
                 self.blocks, self._shrunk = max(1, self.blocks * _BACK_OFF), now
         elif self.in_flight >= self.blocks / 2:  # a window that is not used has not been tested
             step = 1 if self._shrunk == -math.inf else 1 / self.blocks
-            self.blocks = min(_MOST_BLOCKS, self.blocks + step)
+            self.blocks = min(_MOST_BLOCKS + round_trip_seconds / _BLOCK_SECONDS, self.blocks + step)
 
 
 class Turns:
@@ -64,8 +65,8 @@ class Turns:
     def give(self, began: float, calls: Sequence[Call[None]]) -> None:
         with self._changed:
             if delays := [call.delay_seconds for call in calls if call.delay_seconds]:
-                queue_seconds = statistics.median_low(delays) - self._round_trip_seconds()
-                self.window.observe(began, queue_seconds, any(call.queued for call in calls), time.monotonic())
+                delay, busy = statistics.median_low(delays), any(call.queued for call in calls)
+                self.window.observe(began, delay, self._round_trip_seconds(), busy, time.monotonic())
             self.window.in_flight -= 1
             self._changed.notify_all()
 
