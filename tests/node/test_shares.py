@@ -1,10 +1,13 @@
 """A node's turns, on a simulated clock, before a simulated disk that serves all that is under way alike."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stoker.format.tokens import Claims, Right
 from stoker.format.traffic import Rule
+from stoker.node.gate import SharesGate
 from stoker.node.shares import ROOM_BYTES, Shares
 
 MB, CHUNK = 1e6, 4 * 2**20
@@ -28,7 +31,7 @@ def rates(callers, rules=None, seconds=30, step=0.004):
             left[ticket] -= each
             if left[ticket] <= 0:
                 del left[ticket]
-                shares.leave(ticket)
+                shares.leave(ticket, tick * step)
                 shares.arrive(classes[ticket.owners[1]], ticket.owners, CHUNK)
     return {bucket: size / seconds / MB for bucket, size in served.items()}
 
@@ -83,7 +86,7 @@ def test_small_reads_never_wait_and_still_make_writes_give_way():
     assert len(first) == ROOM_BYTES // CHUNK
     assert shares.passes("training", (b"key", b"a"), 4096, 0.1)
     for ticket in first:
-        shares.leave(ticket)
+        shares.leave(ticket, 0.2)
     second = shares.admit(0.2)
     assert len(second) == 2
     assert len(second + shares.admit(2)) == ROOM_BYTES // CHUNK  # the reader has gone
@@ -93,8 +96,9 @@ def test_small_reads_count_towards_a_maximum():
     shares = Shares()
     shares.configure({b"a": Rule(maximum=MB)})
     assert not shares.passes("training", (b"key", b"a"), 1000, 0)
-    tickets = [shares.arrive("training", (b"key", b"a"), 100_000) for _ in range(40)]
-    assert len(shares.admit(0)) == about(10) and shares.due(tickets[-1], 0) == pytest.approx(0.1, abs=0.1)
+    for _ in range(40):
+        shares.arrive("training", (b"key", b"a"), 100_000)
+    assert len(shares.admit(0)) == about(10) and 0 < shares.due(0) <= 0.1
     assert len(shares.admit(1)) == about(10)
 
 
@@ -102,5 +106,35 @@ def test_callers_that_stop_or_give_up_hold_nobody_up_for_long():
     shares = Shares(room_bytes=CHUNK)
     stopped, impatient, last = (shares.arrive("training", (b"key", b"a"), CHUNK) for _ in range(3))
     assert shares.admit(0) == [stopped] and shares.admit(0.1) == []
-    shares.leave(impatient)
+    shares.leave(impatient, 0.1)
     assert shares.admit(1) == [last]
+
+
+def test_classes_take_turns_under_one_maximum_whatever_they_had_before():
+    shares, got = Shares(), Counter()
+    for _ in range(1000):
+        shares.arrive("training", (b"key", b"other"), CHUNK)
+        shares.leave(*shares.admit(0), 0)
+    shares.configure({b"a": Rule(maximum=40 * MB)})
+    for traffic in ("training", "checkpoint") * 4:
+        shares.arrive(traffic, (b"key", b"a"), CHUNK)
+    for tick in range(1000):
+        for ticket in shares.admit(tick / 100):
+            got[ticket.traffic] += 1
+            shares.leave(ticket, tick / 100)
+            shares.arrive(ticket.traffic, ticket.owners, CHUNK)
+    assert got == {"training": about(50), "checkpoint": about(50)}
+
+
+def test_the_gate_lets_threads_through_as_a_rate_allows_and_spares_the_keeper():
+    gate, told = SharesGate(Shares()), []
+    gate.configure({b"a": Rule(maximum=MB)})
+
+    def enter(right, size):
+        if leave := gate.enter(Claims(b"", right, 0, "key", b"a"), size, False, lambda: told.append(right)):
+            leave()
+
+    enter(Right.READ, 1_200_000)
+    with ThreadPoolExecutor(20) as threads:
+        list(threads.map(enter, [Right.READ, Right.KEEP] * 10, [20_000, CHUNK] * 10))
+    assert set(told) == {Right.READ}

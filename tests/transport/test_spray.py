@@ -3,8 +3,10 @@
 import itertools
 import os
 import socket
+import sys
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -79,8 +81,8 @@ class Rig:
         run(self.transport.flight(patience, self.counters), [call])
         return call.result()
 
-    def read(self, size=None):
-        buffer = bytearray(size or len(DATA))
+    def read(self, size=None, into=None):
+        buffer = into or bytearray(size or len(DATA))
         self.call(ranges=[(0, len(buffer))], receive=[memoryview(buffer)])
         return buffer
 
@@ -112,9 +114,8 @@ def test_every_path_carries_slices_on_several_lanes(rig):
 def test_a_silent_path_is_retired_and_probed_back(rig):
     dead = rig.links[1]
     dead.fall_silent(after_bytes=100_000)
-    while not dead.held:
-        buffer = rig.read()
-        assert buffer == DATA
+    buffer = bytearray(len(DATA))
+    eventually(lambda: rig.read(into=buffer) == DATA and dead.held)
     assert rig.count("lanes_retired") and rig.count("slices_resent")
 
     buffer[:] = bytes(len(buffer))  # handed back, while its slices are still on their way
@@ -123,13 +124,40 @@ def test_a_silent_path_is_retired_and_probed_back(rig):
     assert buffer == bytes(len(buffer))
 
 
-def test_writes_and_small_calls_get_by_on_the_last_path(rig):
-    for link, after_bytes in zip(rig.links, (0, 30_000, 200_000), strict=False):
+@pytest.mark.parametrize("size", [0, SMALL_BYTES, len(DATA)])
+def test_calls_get_by_on_the_last_path_and_are_carried_out_once(rig, size, monkeypatch):
+    monkeypatch.setattr("stoker.transport.connection.STALLED_SECONDS", 3600)  # so that none waits for a stalled copy
+    for link, after_bytes in zip(rig.links, (0, 20, 30_000 if size else 0), strict=False):
         link.fall_silent(after_bytes)
-    while not all(link.held for link in rig.links[:3]):
+    for _ in range(8):
         rig.service.handled.clear()
-        assert rig.call("small") == "small" and rig.call("large", send=[DATA]) == "large"
-        assert rig.service.handled == [b"", DATA]
+        assert rig.call("sent", send=[DATA[:size]]) == "sent" and rig.service.handled == [DATA[:size]]
+    assert any(link.held for link in rig.links)
+
+
+def test_ctrl_c_at_any_moment_leaves_no_load(rig):
+    def interrupt(frame, event, argument):
+        if event == "call" and "stoker/transport" in frame.f_code.co_filename and not next(countdown):
+            raise KeyboardInterrupt
+
+    for calls in range(1, 400, 7):
+        countdown = itertools.count(-calls)
+        sys.settrace(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                rig.read()
+        finally:
+            sys.settrace(None)
+        assert not any(route.load for route in rig.transport._paths.to(rig.address))
+    assert rig.read() == DATA
+
+
+def test_a_forked_child_holds_no_lane_open(rig):
+    rig.call()
+    (lane, *_) = (lane for idle in rig.transport._paths.pool._idle.values() for lane in idle)
+    if not (child := os.fork()):
+        os._exit(lane._socket.fileno() != -1)
+    assert os.waitpid(child, 0)[1] == 0 and rig.call("still") == "still"
 
 
 @pytest.mark.parametrize("send", [[], [b"small"], [DATA]])
@@ -229,14 +257,30 @@ def test_a_payload_with_a_gap_is_refused(rig):
     assert not rig.service.handled
 
 
-def test_a_transfer_that_is_left_gives_up_its_turn(rig, monkeypatch):
-    monkeypatch.setattr("stoker.transport.transfers.STALLED_SECONDS", 0)
+def test_a_transfer_that_is_left_gives_up_its_turn_and_is_not_begun_again(rig, monkeypatch):
     with (sender := Sender(rig)).socket:
         free = rig.server._intake._payloads._value
         sender.ask(BEGIN, length=MiB, body=encode_body(Work("left")))
         sender.answer()
-        rig.server._transfers.sweep()
+        monkeypatch.setattr("stoker.transport.transfers.STALLED_SECONDS", 0)
         eventually(lambda: rig.server._intake._payloads._value == free)
         sender.ask(PULL, 0, 1)
-        with pytest.raises(Unavailable, match="dropped"):
-            sender.answer()
+        sender.ask(BEGIN, body=encode_body(Work("late")))
+        for _ in range(2):
+            with pytest.raises(Unavailable, match="dropped"):
+                sender.answer()
+    assert not rig.service.handled
+
+
+@pytest.mark.parametrize("sprayed", [False, True])
+def test_a_sender_that_pauses_lets_the_next_in(rig, monkeypatch, sprayed):
+    for module in ("connection", "transfers"):
+        monkeypatch.setattr(f"stoker.transport.{module}.STALLED_SECONDS", 3600)
+    left = threading.Event()
+    rig.server._intake._gate = SimpleNamespace(enter=lambda *arguments: left.set)
+    with (sender := Sender(rig)).socket:
+        if sprayed:
+            sender.ask(BEGIN, length=MiB, body=encode_body(Work("paused")))
+        else:
+            sender.socket.sendall(frame(PLAIN, encode_body(Work("paused")), b"token", MiB))
+        assert left.wait(60) and not rig.service.handled

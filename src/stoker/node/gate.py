@@ -1,5 +1,6 @@
 """Has the threads of a node's server wait for the turns that `Shares` gives out."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,8 +15,10 @@ from stoker.transport.service import NOTICE_SECONDS, Leave
 class SharesGate:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._due = math.inf
         self._waiting: dict[Ticket, threading.Event] = {}
+        threading.Thread(target=self._keep_time, name="stoker-gate", daemon=True).start()
 
     def configure(self, rules: Mapping[bytes, Rule]) -> None:
         with self._lock:
@@ -36,10 +39,7 @@ class SharesGate:
         try:
             while not admitted.is_set():
                 on_busy()
-                now = time.monotonic()
-                if not admitted.wait(min(self._shares.due(ticket, now) - now, NOTICE_SECONDS)):
-                    with self._lock:
-                        self._admit()
+                admitted.wait(NOTICE_SECONDS)
         except BaseException:
             self._leave(ticket)
             raise
@@ -48,9 +48,20 @@ class SharesGate:
     def _leave(self, ticket: Ticket) -> None:
         with self._lock:
             self._waiting.pop(ticket, None)
-            self._shares.leave(ticket)
+            self._shares.leave(ticket, time.monotonic())
             self._admit()
 
     def _admit(self) -> None:
-        for ticket in self._shares.admit(time.monotonic()):
+        now = time.monotonic()
+        for ticket in self._shares.admit(now):
             self._waiting.pop(ticket).set()
+        if (due := self._shares.due(now)) < self._due:
+            self._due = due
+            self._lock.notify()
+
+    def _keep_time(self) -> None:
+        with self._lock:
+            while True:
+                self._due = math.inf
+                self._admit()
+                self._lock.wait(None if self._due == math.inf else self._due - time.monotonic())

@@ -5,6 +5,7 @@ out is the bytes that may be under way at once. The classes that have been activ
 each may always have one request. Within a class, each pair of a key and a bucket gets an equal number of bytes.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,8 @@ from stoker.transport.wire import SMALL_BYTES
 ROOM_BYTES = 64 * 2**20
 
 _ACTIVE_SECONDS = 1.0
+_LOOK_SECONDS = 0.1  # for turns that have lapsed, and classes that have gone quiet
+_RETURN_SECONDS = 0.02  # for which room is kept between the requests of one that is short of its guarantee
 _BURST_SECONDS = 1.0  # of a rate that can be saved up, since a client's reads come to each node in bursts
 # A turn that lasts longer stops counting, so that a caller which has stopped does not hold up the rest.
 _LAPSE_SECONDS = {"training": 0.5, "checkpoint": 5.0, "background": 5.0}
@@ -28,6 +31,7 @@ class Ticket(Struct, eq=False):
     traffic: TrafficClass
     owners: Owners
     size: int
+    serial: int
     admitted: float | None = None
 
 
@@ -64,6 +68,8 @@ class Shares:
         self._seen = dict.fromkeys(weights, -math.inf)
         self._flows: dict[tuple[TrafficClass, Owners, bool], _Flow] = {}
         self._served = dict.fromkeys(weights, 0.0)
+        self._owed_until = -math.inf
+        self._serials = itertools.count()
         self._serving: set[Ticket] = set()
 
     def configure(self, rules: Mapping[bytes, Rule]) -> None:
@@ -83,11 +89,13 @@ class Shares:
         key = traffic, owners, size > SMALL_BYTES  # a small request never waits behind a large one
         if key not in self._flows:
             self._flows[key] = _Flow(traffic, owners, self._served[traffic], deque())
-        self._flows[key].waiting.append(ticket := Ticket(traffic, owners, size))
+        self._flows[key].waiting.append(ticket := Ticket(traffic, owners, size, next(self._serials)))
         return ticket
 
-    def leave(self, ticket: Ticket) -> None:
+    def leave(self, ticket: Ticket, now: float) -> None:
         """It has been served, or has given up waiting."""
+        if ticket in self._serving and self._is_owed(ticket.owners, now):
+            self._owed_until = now + _RETURN_SECONDS
         self._serving.discard(ticket)
         if ticket.admitted is None:
             for flow in self._flows.values():
@@ -100,7 +108,7 @@ class Shares:
         for ticket in self._serving:
             self._seen[ticket.traffic] = now
         admitted = []
-        while flow := min(filter(lambda f: self._may_go(f, now), self._flows.values()), key=_served, default=None):
+        while flow := self._next(now):
             admitted.append(ticket := flow.waiting.popleft())
             ticket.admitted = self._seen[flow.traffic] = now
             self._served[flow.traffic] = max(self._served[flow.traffic], flow.served)
@@ -113,11 +121,22 @@ class Shares:
         self._flows = {key: flow for key, flow in self._flows.items() if flow.waiting or flow.owners in busy}
         return admitted
 
-    def due(self, ticket: Ticket, now: float) -> float:
-        """When time alone may next change a waiting ticket's lot."""
-        accounts = self._accounts_of(ticket.owners)
+    def due(self, now: float) -> float:
+        """When `admit` should next be called, if nothing arrives or leaves."""
+        waiting = [flow for flow in self._flows.values() if flow.waiting]
+        accounts = [account for flow in waiting for account in self._accounts_of(flow.owners)]
         times = [time for account in accounts for time in (account.allowed_from, account.owed_from) if time > now]
-        return min(times, default=math.inf)
+        return (
+            min([*times, now + (_RETURN_SECONDS if now < self._owed_until else _LOOK_SECONDS)]) if waiting else math.inf
+        )
+
+    def _next(self, now: float) -> _Flow | None:
+        """The least served of its class. Classes compete only under one maximum, and then the oldest request goes."""
+        best: dict[TrafficClass, _Flow] = {}
+        for flow in self._flows.values():
+            if self._may_go(flow, now) and flow.served < best.setdefault(flow.traffic, flow).served:
+                best[flow.traffic] = flow
+        return min(best.values(), key=lambda flow: flow.waiting[0].serial, default=None)
 
     def _accounts_of(self, owners: Owners) -> Sequence[_Account]:
         return [account for owner in owners if (account := self._accounts.get(owner))]
@@ -134,11 +153,7 @@ class Shares:
         if self._is_owed(flow.owners, now):
             return sum(ticket.size for ticket in owed) < self._room_bytes
         used = sum(ticket.size for ticket in self._serving if ticket.traffic == flow.traffic and ticket not in owed)
-        if not used or owed:  # going first is not enough for one that is owed: the rest must also leave it the disk
+        if not used or owed or now < self._owed_until:  # to go first is not enough: the rest must leave it the disk
             return not used
         active = sum(weight for name, weight in self._weights.items() if now - self._seen[name] < _ACTIVE_SECONDS)
         return used < self._room_bytes * self._weights[flow.traffic] / active
-
-
-def _served(flow: _Flow) -> float:
-    return flow.served

@@ -4,15 +4,16 @@ import operator
 import os
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from stoker.transport.buffers import BufferPool
 from stoker.transport.service import DIRECT_BYTES, DirectFile, FileRange, OpenFile, read_range
 
-STALLED_SECONDS = 5  # a peer is dropped after this in the middle of a payload, since others may be waiting their turn
+PAUSE_SECONDS = 0.25  # a peer that is silent for this long in the middle of a payload lets others have their turn
+STALLED_SECONDS = 5  # and after this it is dropped
 
-_SILENCE_SECONDS = 120  # and after this if it neither sends nor receives
+_SILENCE_SECONDS = 120  # at any other time, after this
 _DISCARD_BYTES = 64 * 1024
 _SENDFILE_BYTES = 32 * 1024  # below this, gathering ranges into one send is cheaper
 _GATHER_BYTES = 256 * 1024
@@ -24,9 +25,9 @@ def size_of(ranges: Iterable[FileRange]) -> int:
     return sum(map(_length, ranges))
 
 
-def _set_timeout(connection: socket.socket, option: int, seconds: int) -> None:
+def _set_timeout(connection: socket.socket, option: int, seconds: float) -> None:
     """Unlike `settimeout`, this costs no poll before each call."""
-    connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
+    connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(seconds * 1e6), 10**6)))
 
 
 def prepare(connection: socket.socket) -> None:
@@ -35,18 +36,29 @@ def prepare(connection: socket.socket) -> None:
         _set_timeout(connection, option, _SILENCE_SECONDS)
 
 
-def receive_payload(connection: socket.socket, target: memoryview) -> None:
-    _set_timeout(connection, socket.SO_RCVTIMEO, STALLED_SECONDS)
-    receive_into(connection, target)
+def receive_payload(connection: socket.socket, target: memoryview, on_pause: Callable[[], None]) -> None:
+    _set_timeout(connection, socket.SO_RCVTIMEO, PAUSE_SECONDS)
+    silence = 0.0
+    while target:
+        try:
+            target, silence = _receive_some(connection, target), 0
+        except BlockingIOError:
+            on_pause()
+            if (silence := silence + PAUSE_SECONDS) >= STALLED_SECONDS:
+                raise
     _set_timeout(connection, socket.SO_RCVTIMEO, _SILENCE_SECONDS)
 
 
 def receive_into(connection: socket.socket, target: memoryview) -> None:
     while target:
-        count = connection.recv_into(target, 0, socket.MSG_WAITALL)
-        if not count:
-            raise ConnectionResetError
-        target = target[count:]
+        target = _receive_some(connection, target)
+
+
+def _receive_some(connection: socket.socket, target: memoryview) -> memoryview:
+    """Returns what is still to be filled."""
+    if not (count := connection.recv_into(target, 0, socket.MSG_WAITALL)):
+        raise ConnectionResetError
+    return target[count:]
 
 
 def receive(connection: socket.socket, size: int) -> bytes:

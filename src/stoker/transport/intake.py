@@ -12,11 +12,11 @@ from typing import Any
 
 from stoker.errors import AccessDenied, StokerError
 from stoker.format.checksum import crc32c
+from stoker.format.limits import check_message_size
 from stoker.format.tokens import Claims
 from stoker.transport.buffers import BufferPool
-from stoker.transport.connection import discard, receive, receive_payload
+from stoker.transport.connection import discard, receive
 from stoker.transport.service import (
-    NO_PAYLOAD,
     NOTICE_SECONDS,
     FileRange,
     Gate,
@@ -25,7 +25,7 @@ from stoker.transport.service import (
     Service,
     decode_request,
 )
-from stoker.transport.wire import BUSY, GO, SMALL_BYTES, TAKEN, Header, damaged, frame
+from stoker.transport.wire import BUSY, GO, SMALL_BYTES, Header, damaged, frame
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +35,13 @@ _ANONYMOUS_BYTES = 4096
 
 class Turn(list[Leave]):
     """What a request holds while it is served. It costs a small read less than an ExitStack would."""
+
+    leave: Leave | None = None
+
+    def stand_aside(self) -> None:
+        """Let the next in at the gate, since this one's sender has stalled."""
+        if self.leave:
+            self.leave()
 
     def close(self) -> None:
         while self:
@@ -70,41 +77,31 @@ class Intake:
         """A large one is not sent until it has been asked for."""
         discard(connection, header.payload_bytes if header.payload_bytes <= SMALL_BYTES else 0)
 
-    def admit(
-        self,
-        connection: socket.socket,
-        header: Header,
-        body: bytes,
-        claims: Claims | None,
-        turn: Turn,
-        announced: int = 0,
-    ) -> tuple[Request[Any], memoryview]:
-        """Decode a request, wait until it is its turn, and receive its payload. Both last until `turn` is closed.
-
-        For a payload that is only `announced`, this returns the buffer that it is to fill.
-        """
-        size = announced or header.payload_bytes
+    def accept(self, connection: socket.socket, header: Header, body: bytes, claims: Claims | None, size: int) -> Any:
+        """The request, whose payload will be `size` bytes."""
         try:
             if size and not (claims and claims.lease):
                 raise AccessDenied("the request has no token with a lease, which sending data takes")
-            request = decode_request(self.service, body)
+            return decode_request(self.service, body)
         except StokerError:
             self.skip_payload(connection, header)
             raise
-        if claims and (cost := size or request.reply_bytes()):
-            self._wait(connection, claims, cost, bool(size), turn)
-        if not size:
-            return request, NO_PAYLOAD
-        payload = self.buffers.take(size)[:size]
-        turn.append(partial(self.buffers.give, payload))
-        if not announced:
-            receive_payload(connection, payload)
-            if size > SMALL_BYTES:
-                connection.sendall(frame(TAKEN))
-        return request, payload
 
-    def _wait(self, connection: socket.socket, claims: Claims, size: int, writing: bool, turn: Turn) -> None:
-        """The sender of a large payload is told when to go on, and so is any who has been told that we are busy."""
+    def buffer(self, size: int, turn: Turn) -> memoryview:
+        buffer = self.buffers.take(size)
+        turn.append(partial(self.buffers.give, buffer))
+        return buffer[:size]
+
+    def wait(
+        self, connection: socket.socket, request: Request[Any], claims: Claims | None, size: int, turn: Turn
+    ) -> None:
+        """Until it is the turn of a request whose payload is `size` bytes.
+
+        The sender of a large one is told when to go on, and so is any who has been told that we are busy.
+        """
+        if not (claims and (cost := size or request.reply_bytes())):
+            return
+        check_message_size(cost)  # before it is charged to a rate
         told = False
 
         def on_busy() -> None:
@@ -112,9 +109,10 @@ class Intake:
             told = True
             connection.sendall(frame(BUSY))
 
-        if self._gate and (leave := self._gate.enter(claims, size, writing, on_busy)):
+        if self._gate and (leave := self._gate.enter(claims, cost, bool(size), on_busy)):
             turn.append(leave)
-        if large := writing and size > SMALL_BYTES:
+            turn.leave = leave
+        if large := size > SMALL_BYTES:
             while not self._payloads.acquire(timeout=NOTICE_SECONDS):
                 on_busy()
             turn.append(self._payloads.release)

@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import struct
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -40,6 +41,18 @@ class Ask(Struct, gc=False):
 
 
 Answer = tuple[Ask, int, bytearray]  # with its kind and its body. After a notice the ask still waits.
+
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """While a child held a copy, closing a lane would not stop the kernel from sending what is stale."""
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def _rest(views: Sequence[Buffer], count: int) -> list[Buffer]:
@@ -84,6 +97,7 @@ class Lane:
             connection = None
             try:
                 connection = socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
+                _sockets.add(connection)
                 connection.setblocking(False)  # whatever the program's default timeout is
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if self._sliced:

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from stoker.errors import Failure, InvalidInput, StokerError
-from stoker.transport.connection import prepare, receive, send, size_of
+from stoker.transport.connection import PAUSE_SECONDS, prepare, receive, receive_payload, send, size_of
 from stoker.transport.intake import Intake, Turn
 from stoker.transport.lane import leave_bbr
-from stoker.transport.service import Gate, Service
+from stoker.transport.service import NO_PAYLOAD, Gate, Service
 from stoker.transport.transfers import Transfers
 from stoker.transport.wire import (
     BEGIN,
     HEADER_BYTES,
     PING,
     PLAIN,
+    SMALL_BYTES,
+    TAKEN,
     Header,
     decode_header,
     encode_message,
@@ -26,7 +28,6 @@ from stoker.transport.wire import (
 )
 
 _MAX_CONNECTIONS = 8192
-_SWEEP_SECONDS = 1
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -66,7 +67,7 @@ class Server:
             listener.close()
 
     def _sweep(self) -> None:
-        while not self._closed.wait(_SWEEP_SECONDS):
+        while not self._closed.wait(PAUSE_SECONDS):
             self._transfers.sweep()
 
     def _accept(self, listener: socket.socket) -> None:
@@ -106,9 +107,14 @@ class Server:
     def _answer_whole(self, connection: socket.socket, header: Header) -> None:
         intake = self._intake
         claims, body = intake.read(connection, header)
-        turn = Turn()
+        request = intake.accept(connection, header, body, claims, size := header.payload_bytes)
+        turn, payload = Turn(), NO_PAYLOAD
         try:
-            request, payload = intake.admit(connection, header, body, claims, turn)
+            intake.wait(connection, request, claims, size, turn)
+            if size:
+                receive_payload(connection, payload := intake.buffer(size, turn), turn.stand_aside)
+                if size > SMALL_BYTES:
+                    connection.sendall(frame(TAKEN))
             reply, ranges = intake.handle(request, claims, payload)
             send(connection, encode_message(reply, b"", size_of(ranges)), ranges, intake.buffers)
         finally:

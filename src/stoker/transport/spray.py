@@ -62,6 +62,7 @@ class Spray(Exchange):
         self._id = os.urandom(16)
         self._routes = {route.path: route for route in paths.to(call.address)}
         self._working = list(self._routes.values())  # those on which no lane has broken
+        self._charged = dict.fromkeys(self._working, 0)  # its own part of their loads
         self._slices: dict[int, _Slice] = {}  # unanswered, by number
         self._numbers = itertools.count()
         self._unsent: deque[int] = deque()
@@ -126,9 +127,8 @@ class Spray(Exchange):
         self.wake = max(self._doubt_at, min(map(self._deadline, self.lanes), default=math.inf))
 
     def close(self) -> None:
-        for piece in self._slices.values():
-            for lane in piece.lanes:
-                self._charge(lane, -piece.size)
+        for route, size in self._charged.items():
+            self._charge(route, -size)
         self._slices.clear()
         super().close()
 
@@ -194,22 +194,23 @@ class Spray(Exchange):
             lane.heard = now
         lane.asks.append(Ask(piece.targets, sum(map(len, piece.targets)), now, number, route.load + piece.size))
         piece.lanes.append(lane)
-        self._charge(lane, piece.size)
+        self._charge(route, piece.size)
         try:
             lane.send(piece.message)
         except OSError as error:
             self._broken(lane, error)
 
-    def _charge(self, lane: Lane, size: int) -> None:
-        with self._paths.lock:
-            self._routes[lane.path].load += size
+    def _charge(self, route: Route, size: int) -> None:
+        with self._paths.lock:  # and with no call between the two, where Ctrl-C could come
+            route.load += size
+            self._charged[route] += size
 
     # What came of it
 
     def _answered(self, lane: Lane, ask: Ask, kind: int, body: bytearray, now: float) -> None:
         piece = self._slices.pop(ask.number)
         for other in piece.lanes:
-            self._charge(other, -piece.size)
+            self._charge(self._routes[other.path], -piece.size)
         for at, other in enumerate(piece.lanes):
             if any(waiting.number == ask.number for waiting in other.asks):  # it could still touch the buffers
                 if at < piece.lanes.index(lane) and now >= self._deadline(other):
@@ -265,7 +266,7 @@ class Spray(Exchange):
         for number, piece in self._slices.items():
             if lane in piece.lanes:
                 piece.lanes.remove(lane)
-                self._charge(lane, -piece.size)
+                self._charge(self._routes[lane.path], -piece.size)
                 if not piece.lanes:
                     self._unsent.append(number)
                     self._counters.add("slices_resent", lane.connected)

@@ -10,14 +10,23 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from stoker.errors import Failure, InvalidInput, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.limits import check_message_size
 from stoker.format.tokens import Claims
-from stoker.transport.connection import STALLED_SECONDS, discard, receive, receive_into, send, size_of
+from stoker.transport.connection import (
+    PAUSE_SECONDS,
+    STALLED_SECONDS,
+    discard,
+    receive,
+    receive_into,
+    receive_payload,
+    send,
+    size_of,
+)
 from stoker.transport.intake import Intake, Turn
 from stoker.transport.service import NO_PAYLOAD, NOTICE_SECONDS, FileRange
 from stoker.transport.wire import (
@@ -30,7 +39,6 @@ from stoker.transport.wire import (
     SLICE,
     SMALL_BYTES,
     Header,
-    damaged,
     encode_message,
     frame,
     overlaps,
@@ -38,9 +46,15 @@ from stoker.transport.wire import (
 
 _MAX_TRANSFERS = 65_536
 _KEPT_BYTES = 4096
+_COPY_SECONDS = 0.005  # the head start of a first message over a copy that waited with it, or its path would be retired
+_MOST_PULLS = 16  # of each byte, since only the first is charged to a rate
 _DONE = frame(PLAIN)
 
 _Answer = tuple[bytes, Sequence[FileRange]]
+
+
+def _dropped() -> Unavailable:
+    return Unavailable("the transfer stalled, and has been dropped")
 
 
 class _Transfer:
@@ -55,7 +69,7 @@ class _Transfer:
         self.received: dict[int, int] = {}  # the length of each slice, by offset
         self.ranges: Sequence[FileRange] = ()
         self.starts = [0]
-        self._pulled = 0
+        self.pulled = 0
         self._receivers: set[socket.socket] = set()
         self._changed = threading.Condition()
 
@@ -91,10 +105,10 @@ class _Transfer:
             end += self.received[end]
         return end == size
 
-    def pulled(self, length: int) -> None:
+    def count_pull(self, length: int) -> None:
         with self._changed:
-            self._pulled += length
-            if self._pulled >= self.starts[-1]:
+            self.pulled += length
+            if self.pulled >= self.starts[-1]:
                 self.turn.close()
 
     def close(self) -> None:
@@ -107,6 +121,7 @@ class Transfers:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self._open: dict[bytes, _Transfer] = {}
+        self._dropped: tuple[set[bytes], set[bytes]] = set(), set()  # the latest ids, and as many before them
 
     def answer(self, connection: socket.socket, header: Header) -> None:
         """A StokerError is the answer, and leaves the connection usable."""
@@ -120,7 +135,7 @@ class Transfers:
             raise ConnectionResetError  # there is no telling where the next message starts
         if not (transfer := self._open.get(id)):
             discard(connection, header.payload_bytes)
-            raise Unavailable("the transfer stalled, and has been dropped")
+            raise _dropped()
         transfer.touched = time.monotonic()
         if header.kind == PUSH:
             transfer.push(connection, offset, length)
@@ -135,62 +150,72 @@ class Transfers:
         """Drop the transfers that have gone quiet. One that has ended is kept as long, since its answer may be lost."""
         now = time.monotonic()
         for id, transfer in self._open.copy().items():
-            if now - transfer.touched > STALLED_SECONDS and transfer.stepping.acquire(blocking=False):
-                self._open.pop(id, None)
-                transfer.close()
+            if now - transfer.touched > PAUSE_SECONDS and transfer.stepping.acquire(blocking=False):
+                transfer.turn.stand_aside()
+                if now - transfer.touched > STALLED_SECONDS:
+                    self._dropped[0].add(id)
+                    self._open.pop(id, None)
+                    transfer.close()
                 transfer.stepping.release()
+        if len(self._dropped[0]) > _MAX_TRANSFERS:
+            self._dropped = set(), self._dropped[0]
 
     def _begin(self, connection: socket.socket, header: Header) -> _Answer:
-        claims, body = self._intake.read(connection, header)
+        intake = self._intake
+        claims, body = intake.read(connection, header)
         id, _, announced = SLICE.unpack(body[: SLICE.size].ljust(SLICE.size))
-        try:
-            check_message_size(announced)
-            if header.payload_bytes > (0 if announced else SMALL_BYTES):
-                raise damaged()
-            if len(self._open) >= _MAX_TRANSFERS:
-                raise Unavailable("it has too many transfers under way")
-        except StokerError:
-            self._intake.skip_payload(connection, header)
-            raise
-        transfer = self._open.setdefault(id, _Transfer())
-        first = False
+        if header.payload_bytes > (0 if announced else SMALL_BYTES) or 0 < announced <= SMALL_BYTES:
+            raise ConnectionResetError  # no client sends that
+        size = announced or header.payload_bytes
+        request = intake.accept(connection, header, body[SLICE.size :], claims, size)
 
         def begin() -> _Answer:
-            nonlocal first
-            first = transfer.queued = True
+            transfer.queued = True
             try:
-                admitted = self._intake.admit(connection, header, body[SLICE.size :], claims, transfer.turn, announced)
+                intake.wait(connection, request, claims, size, transfer.turn)
             finally:
                 transfer.queued = False
             if not announced:
-                return self._carry_out(transfer, admitted[0], claims, admitted[1])
-            transfer.request, transfer.payload = (admitted[0], claims), admitted[1]
+                return self._carry_out(transfer, request, claims, payload)
+            transfer.request, transfer.payload = (request, claims), intake.buffer(size, transfer.turn)
             return _DONE, ()
 
-        try:
-            answer = self._once(connection, transfer, BEGIN, begin)
-        finally:
-            # A copy that comes late must not repeat a change, after its sender has made the next. A read it may.
-            message, ranges = transfer.answers.get(BEGIN, (b"", ()))
-            if not (transfer.ranges or (claims and not ranges and len(message) <= _KEPT_BYTES)):
-                self._open.pop(id, None)
-        if not first:
-            self._intake.skip_payload(connection, header)
-        return answer
+        with closing(Turn()) as own:  # each copy is received whole first, so that one which stalls holds up no other
+            payload = intake.buffer(header.payload_bytes, own) if header.payload_bytes else NO_PAYLOAD
+            if payload:
+                receive_payload(connection, payload, own.stand_aside)
+            if any(id in ids for ids in self._dropped):
+                raise _dropped()
+            if len(self._open) >= _MAX_TRANSFERS:
+                raise Unavailable("it has too many transfers under way")
+            transfer = self._open.setdefault(id, _Transfer())
+            try:
+                return self._once(connection, transfer, BEGIN, begin)
+            finally:
+                # A copy that comes late must not repeat a change, after its sender has made the next. A read it may.
+                message, ranges = transfer.answers.get(BEGIN, (b"", ()))
+                if not (transfer.ranges or (claims and not ranges and len(message) <= _KEPT_BYTES)):
+                    self._open.pop(id, None)
 
     def _once(self, connection: socket.socket, transfer: _Transfer, kind: int, step: Callable[[], _Answer]) -> _Answer:
-        while not transfer.stepping.acquire(timeout=NOTICE_SECONDS):
-            if transfer.queued:  # the lane that is being told so may be the one that has died
-                connection.sendall(frame(BUSY))
+        if not transfer.stepping.acquire(blocking=False):
+            while not transfer.stepping.acquire(timeout=NOTICE_SECONDS):
+                if transfer.queued:  # the lane that is being told so may be the one that has died
+                    connection.sendall(frame(BUSY))
+            if answer := transfer.answers.get(kind):
+                transfer.stepping.release()
+                time.sleep(_COPY_SECONDS)
+                return answer
         try:
             if kind not in transfer.answers:
                 try:
                     transfer.answers[kind] = step()
-                except BaseException as error:
+                except StokerError as error:
                     transfer.close()
-                    if not isinstance(error, StokerError):
-                        raise
                     transfer.answers[kind] = encode_message(Failure.of(error)), ()
+                except OSError:  # its lane broke while it waited, and a copy may take over
+                    transfer.turn.close()
+                    raise
             return transfer.answers[kind]
         finally:
             transfer.touched = time.monotonic()
@@ -215,9 +240,9 @@ class Transfers:
         return encode_message(reply), ()
 
     def _pull(self, connection: socket.socket, transfer: _Transfer, offset: int, length: int) -> None:
-        if offset + length > transfer.starts[-1]:
-            raise InvalidInput("the slice is not within the reply")
+        if offset + length > transfer.starts[-1] or transfer.pulled > _MOST_PULLS * transfer.starts[-1]:
+            raise InvalidInput("the slice is not within the reply, or has been sent too often")
         whole = transfer.ranges
         ranges = [(whole[n][0], whole[n][1] + at, count) for n, at, count in overlaps(transfer.starts, offset, length)]
         send(connection, frame(PLAIN, b"", b"", length), ranges, self._intake.buffers)
-        transfer.pulled(length)
+        transfer.count_pull(length)
