@@ -140,10 +140,10 @@ def report_latency(runs: Runs) -> None:
             figures = (
                 median(some, lambda run: len(run.steps.spans) / (run.steps.end - run.steps.start)),
                 p99,
-                median(some, lambda run: run.steps.milliseconds_by_time(0.99)),
+                by_time := median(some, lambda run: run.steps.milliseconds_by_time(0.99)),
                 max(run.steps.milliseconds(1) for run in some),
             )
-            target = verdict("none fails, p99 under 10 ms", not failed and p99 < 10)
+            target = verdict("none fails, p99 under 10 ms", not failed and max(p99, by_time) < 10)
             rows.append([fault, side, str(failed), *map(number, figures), target * (side == ON and fault != HEALTHY)])
     if rows:
         header = ["4 KiB reads, one node", "Side", "Failed", "Reads/s", "p99, ms", "p99 by time", "Longest", "Target"]

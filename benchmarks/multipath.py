@@ -199,7 +199,7 @@ def report_outages(results: dict[str, list[Outage]]) -> None:
     for side, runs in results.items():
         run = Outage(*map(statistics.median, zip(*runs, strict=True)))
         failed = sum(run.failed for run in runs)
-        delay = verdict("50 ms", run.slowest_ms <= 50 and not failed)
+        delay = verdict("50 ms", max(run.slowest_ms for run in runs) <= 50 and not failed)
         rows.append(
             [
                 SIDES[side],

@@ -45,6 +45,12 @@ def store(request, tmp_path):
 
 
 @pytest.fixture
+def unhedged(monkeypatch):
+    """For tests that count what is asked of the nodes."""
+    monkeypatch.setenv("STOKER_HEDGING", "off")
+
+
+@pytest.fixture
 def bucket(store):
     return store.create_bucket(f"bucket-{next(_names)}")
 

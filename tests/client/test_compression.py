@@ -46,6 +46,7 @@ def test_every_way_of_writing_and_reading(packed):
     assert packed.get("composed") == b"".join(MIXED[start:stop] for _, start, stop in ranges[:9])
 
 
+@pytest.mark.usefixtures("unhedged")
 def test_it_saves_space_and_ranges_stay_cheap(store, packed):
     before = store.stats()
     packed.put("k", data := text(20 * MiB))
@@ -54,6 +55,7 @@ def test_it_saves_space_and_ranges_stay_cheap(store, packed):
     assert used["bytes_written"] < 0.6 * len(data) and used["bytes_from_nodes"] < 140 * KiB
 
 
+@pytest.mark.usefixtures("unhedged")
 def test_a_batch_of_small_objects_is_one_request_to_each_node(store, packed):
     packed.put_many(SMALL)
     before = store.stats()["node_calls"]

@@ -8,7 +8,6 @@ import pickle
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ import pytest
 import stoker
 from stoker import AccessDenied, Conflict, InvalidInput, NotFound, Prefix
 from stoker.client import packer
-from stoker.client.connection import Connection
 from stoker.format.checksum import crc32c
 from tests.support.stores import KiB, MiB, eventually, noise
 
@@ -165,6 +163,7 @@ class TestObjects:
 
 
 class TestBatches:
+    @pytest.mark.usefixtures("unhedged")
     def test_small_objects_share_packs_and_calls(self, store, bucket):
         data = {f"{n:05}": noise(n % 5000, n) for n in range(9000)}
         blocks = store.status().blocks.total
@@ -172,8 +171,7 @@ class TestBatches:
         assert store.status().blocks.total - blocks <= 7
         wanted = ["00007", *list(data)[::40], "00007"]
         assert spent(store, "catalog_calls", lambda: bucket.get_many(wanted)) == 1
-        unhedged = stoker.Store(Connection(replace(store._connection.config, hedging=False))).bucket(bucket.name)
-        assert spent(store, "node_calls", lambda: unhedged.get_many(wanted)) <= 6
+        assert spent(store, "node_calls", lambda: bucket.get_many(wanted)) <= 6
         assert bucket.get_many(wanted) == [data[key] for key in wanted]
         assert bucket.get_many(data) == list(data.values())
         assert bucket.get_many([]) == []

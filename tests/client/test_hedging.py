@@ -3,11 +3,13 @@
 import heapq
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from stoker.client.hedging import Hedging
-from stoker.client.window import Window
+from stoker.client.window import Turns, Window
 
 NODES = [bytes([number]) for number in range(6)]
 SIZE = 4096
@@ -26,7 +28,7 @@ def reads(latency, count=20_000, hedging=None):
         else:
             asked.append((now, node))
             seconds, (late, overdue) = latency(node, now), hedging.delays(SIZE)
-            hedge_at = late if hedging.affords(node) else overdue
+            hedge_at = late if hedging.affords(node, len(NODES)) else overdue
             if seconds > hedge_at:
                 hedging.spend(4 * SIZE)
                 extra += 4
@@ -134,3 +136,15 @@ def test_the_window_starts_again_after_a_pause():
         window.observe(now, 0, 0, False, now)
         window.in_flight -= 1
     assert widest == 1 < window.blocks
+
+
+def test_a_turn_is_not_waited_for_by_its_own_thread_nor_for_ever():
+    turns = Turns(SimpleNamespace(timeout_seconds=86400, round_trip_seconds=0))
+    interrupted = turns.take()
+    assert not turns.window.admits()
+    turns.take().close()  # as from a signal handler
+    interrupted.began -= 86400
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(turns.take).result().close()
+    interrupted.close()
+    assert turns.window.in_flight == 0

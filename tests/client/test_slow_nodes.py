@@ -1,4 +1,4 @@
-"""Real nodes that are frozen or busy. With a day's patience, a call that ends at all has gone around them."""
+"""Real nodes that are frozen or busy. With minutes of patience, a call that needs no retry has gone around them."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +43,7 @@ def holder(cluster, index):
 
 @pytest.mark.parametrize("indexes", [[0], [1, 4]], ids=["a node", "and the first that would stand in"])
 def test_reads_go_around_frozen_nodes_and_come_back_to_them(cluster, indexes):
-    store = cluster.connect(timeout_seconds=86400)
+    store = cluster.connect(timeout_seconds=600)
     bucket, before = store.bucket("data"), store.stats()
     assert bucket.get("large") == LARGE
     with frozen(cluster, *(holder(cluster, index) for index in indexes)):
@@ -64,7 +64,7 @@ def test_reads_go_around_frozen_nodes_and_come_back_to_them(cluster, indexes):
 
 @pytest.mark.parametrize("code", ["4+2", "1+0"])
 def test_a_late_node_is_still_heard_when_nothing_can_stand_in(cluster, code):
-    store = cluster.connect(timeout_seconds=86400)
+    store = cluster.connect(timeout_seconds=600)
     bucket = store.create_bucket(f"late-{code[0]}", code=code)
     bucket.put("key", LARGE[: 3 * MiB])
     hedges = store.stats()["hedges"]
@@ -77,7 +77,7 @@ def test_a_late_node_is_still_heard_when_nothing_can_stand_in(cluster, code):
 
 
 def test_writes_leave_a_frozen_node_for_a_spare(cluster):
-    store = cluster.connect(timeout_seconds=86400)
+    store = cluster.connect(timeout_seconds=600)
     bucket, hedges = store.create_bucket("spare", code="2+1"), store.stats()["hedges"]
     bucket.put("first", LARGE[:MiB])
     with frozen(cluster, 2):
@@ -92,8 +92,8 @@ def test_with_no_spare_a_write_is_narrowed_before_the_node_has_failed(cluster):
     bucket = store.create_bucket("narrow")
     bucket.put("first", LARGE[:MiB])
     with frozen(cluster, 2):
-        bucket.put("key", LARGE[:MiB])
-        assert bucket.get("key") == LARGE[:MiB]
+        bucket.put("key", LARGE)
+        assert bucket.get("key") == LARGE
     assert {h.k for _, h in chunks(cluster.path) if h.bucket == bucket._access().token.grant.bucket} == {3, 4}
 
 

@@ -161,6 +161,7 @@ def test_it_is_small(kept, shelf):
 
 @pytest.mark.parametrize("format", ["files", "tar", "tokens"])
 @pytest.mark.parametrize("compression", ["none", "zstd"])
+@pytest.mark.usefixtures("unhedged")
 def test_the_first_epoch_needs_no_catalog(cluster, format, compression):
     store = cluster.connect(timeout_seconds=2)
     files = {key: data * 20 for key, data in FILES.items()}

@@ -233,6 +233,7 @@ def ahead(monkeypatch):
 
 
 @pytest.mark.parametrize("batch_size", [2, 50])
+@pytest.mark.usefixtures("unhedged")
 def test_reading_ahead_stays_in_its_budget_and_changes_nothing(bucket, store, ahead, batch_size):
     bucket.put_many(FILES)
     dataset = Dataset(f"stoker://{bucket.name}/d", store=store)

@@ -131,10 +131,12 @@ def test_the_gate_lets_threads_through_as_a_rate_allows_and_spares_the_keeper():
     gate.configure({b"a": Rule(maximum=MB)})
 
     def enter(right, size):
-        if leave := gate.enter(Claims(b"", right, 0, "key", b"a"), size, False, lambda: told.append(right)):
+        if leave := gate.enter(
+            Claims(b"", right, 0, "key", b"a"), size, False, lambda limited: told.append((right, limited))
+        ):
             leave()
 
     enter(Right.READ, 1_200_000)
     with ThreadPoolExecutor(20) as threads:
         list(threads.map(enter, [Right.READ, Right.KEEP] * 10, [20_000, CHUNK] * 10))
-    assert set(told) == {Right.READ}
+    assert set(told) == {(Right.READ, True)}

@@ -75,3 +75,14 @@ def test_a_path_can_be_denied_by_its_source(bed):
     net, call = bed
     call(deny, net.client_hosts[1])
     eventually(lambda: in_use(bed) == [True, False, True, True])
+
+
+def test_roles_restart_while_a_plane_has_lost_its_address(tmp_path):
+    with planes([1000, 1000]) as net, net.serve(tmp_path / "store") as server, net.client.process() as client:
+        address = f"{net.server_hosts[0]}/24 dev {net.devices[0]}".split()
+        net.server.run("ip", "address", "delete", *address)
+        for role in server.process.children():
+            role.kill()
+        eventually(lambda: not client.submit(work, server.location).exception())
+        net.server.run("ip", "address", "add", *address)
+        eventually(lambda: all(in_use((net, lambda function: client.submit(function, server.location).result()))))

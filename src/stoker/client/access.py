@@ -21,7 +21,7 @@ class Access:
         self.nodes = nodes
         self.name = name
         self.token = token = Token(lambda within_seconds: session.call(opening or OpenBucket(name), within_seconds))
-        self.turns = Turns(lambda: session.line.round_trip_seconds)
+        self.turns = Turns(session.line)
         self.hedges = session.hedges and not opening  # the keeper is in no hurry
         self.share = Share(session, nodes)
         self.misses = Misses(lambda report: session.line.call(report, token, 0))

@@ -121,6 +121,8 @@ class _Batch:
             if not rebuilds:
                 return {}
             self._gather(fetcher, list(rebuilds.values()))
+        for rebuild in rebuilds.values():
+            rebuild.close()
         return self._solve([rebuild for rebuild in rebuilds.values() if rebuild.lost])
 
     def _avoided(self) -> frozenset[bytes]:
@@ -155,9 +157,9 @@ class _Batch:
     def _outvote(self, rebuild: Rebuild) -> bool:
         """Parity that was computed wrongly passes its own checksums. Look for k chunks without it."""
         rebuild.wanted = len(rebuild.layout.chunks)
-        rebuild.forget_running()
         with self._fetcher() as fetcher:
             self._gather(fetcher, [rebuild])
+        rebuild.close()
         return any(self._matches_block(rebuild) for _ in rebuild.solutions())
 
     def _matches_block(self, rebuild: Rebuild) -> bool:

@@ -6,7 +6,7 @@ kept, but only for a node that has failed or stays silent for seconds. With fewe
 
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from stoker.client.lease import Lease
@@ -27,6 +27,14 @@ from stoker.transport.wire import SMALL_BYTES
 
 def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
     """On return the block is durable, but it is part of no object until a commit names it."""
+    access = lease.access
+    if access.session.line.endpoint.embedded or len(data) <= SMALL_BYTES * lease.grant().code.k:
+        return _write(lease, block, data, None)
+    with closing(access.turns.take()) as turn:  # before choosing nodes, so that it learns from the blocks before it
+        return _write(lease, block, data, turn)
+
+
+def _write(lease: Lease, block: bytes, data: memoryview, turn: Turn | None) -> Layout:
     session, links = lease.access.session, lease.access.nodes
     deadline = Deadline(session.timeout_seconds)
     while True:
@@ -39,13 +47,15 @@ def write_block(lease: Lease, block: bytes, data: memoryview) -> Layout:
             if laggards := links.reads.laggards(now := time.monotonic()) | links.writes.laggards(now):
                 nodes = sorted(nodes, key=laggards.__contains__)
             k = fitting_k(len(data), min(code.k, len(nodes) - code.m))
-            spread = Spread(lease, block, data, k, code.m)
+            spread = Spread(lease, block, data, k, code.m, turn=turn)
             layout = spread.over(nodes)
             spread.give_up(but=layout)
             if layout:
                 session.counters.add("bytes_written", len(data))
                 return layout
             failures |= spread.failures
+            if turn:
+                turn.close()
             session.counters.add("retries")
 
         lasting = [error for error in failures.values() if type(error) in (NoSpace, AccessDenied)]
@@ -69,26 +79,22 @@ class Spread:
     k: int
     m: int
     kept: Mapping[int, tuple[bytes, bytes]] = field(default_factory=dict)
+    turn: Turn | None = None
     sent: list[tuple[bytes, bytes, int]] = field(default_factory=list)  # node, chunk and size, taken or not
     failures: dict[bytes, StokerError] = field(default_factory=dict)  # by node
     _calls: dict[Call[None], tuple[int, bytes, bytes]] = field(default_factory=dict)  # index, node and chunk
-    _turn: Turn | None = None
 
     def over(self, nodes: list[bytes]) -> Layout | None:
         """Use the first of `nodes` that take a chunk, or return None if too few do."""
         data, k, count = self.data, self.k, self.k + self.m
         table, stride = page_table(data), stride_of(len(data), k)
-        with ExitStack() as stack:
-            scratch = stack.enter_context(this_process().buffers.borrow(self.m * stride if k > 1 else 0))
+        with this_process().buffers.borrow(self.m * stride if k > 1 else 0) as scratch:
             contents = {}
             for index in range(count):
                 start, length = chunk_range(len(data), k, index)
                 contents[index] = (scratch[(index - k) * stride :] if is_parity(k, index) else data[start:])[:length]
             if parity := {i: content for i, content in contents.items() if is_parity(k, i) and i not in self.kept}:
                 erasure.solve({index: contents[index] for index in range(k)}, parity)
-            access = self.lease.access
-            if HEADER_BYTES + stride > SMALL_BYTES and not access.session.line.endpoint.embedded:
-                self._turn = stack.enter_context(closing(access.turns.take()))
             placed = self._place(contents, nodes, table)
         if len(placed) < count:
             return None
@@ -125,7 +131,11 @@ class Spread:
                     else:
                         placed.setdefault(index, (node, chunk))
                 for call, (node, heat) in race.running.items():
-                    if node in heat.late and heat.has_few_late() and race.has_taken(call, heat.overdue_seconds, now):
+                    if (
+                        node in heat.late
+                        and race.has_few_late(heat)
+                        and race.has_taken(call, heat.overdue_seconds, now)
+                    ):
                         overdue.add(call)
         return placed
 
@@ -158,8 +168,8 @@ class Spread:
             ids = lease.access.session.store, lease.bucket, self.block, chunk
             header = ChunkHeader(index, self.k, self.m, *ids, len(self.data), table, own)
             calls[node] = call = Call("", token, WriteChunk(node), send=(header.encode(), content))
-            if self._turn:
-                self._turn.watch(call)
+            if self.turn:
+                self.turn.watch(call, self.k)
             self._calls[call] = index, node, chunk
             self.sent.append((node, chunk, HEADER_BYTES + len(content)))
         race.start(calls, len(self.data))

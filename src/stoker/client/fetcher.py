@@ -32,6 +32,7 @@ class Fetcher:
         self._pieces: dict[Call[Any], list[Piece]] = {}  # of the calls that are running
         self._headers: dict[Call[Any], dict[bytes, memoryview]] = {}
         self._late: set[Call[Any]] = set()
+        self._has_asked = False
         self.is_whole = True  # no piece has been given an error
 
     def __enter__(self) -> "Fetcher":
@@ -53,7 +54,11 @@ class Fetcher:
         token = self._access.token.get()
         calls = {node: self._call(token, node, own) for node, own in by_node.items()}
         self._race.start(calls, size)
-        (self._hedging.spend if self._late else self._hedging.earn)(size)
+        if self._late:
+            self._hedging.spend(size)
+        elif not self._has_asked:
+            self._hedging.earn(size)
+        self._has_asked = True
 
     def wait(self) -> None:
         """Until every call has ended or is late, or one that was late has ended.
@@ -67,7 +72,7 @@ class Fetcher:
             for call in ended:
                 self._settle(call)
             for call, (node, heat) in race.running.items():
-                if not ended and node in heat.late and call not in late and self._may_hedge(call, node, heat, now):
+                if node in heat.late and call not in late and self._may_hedge(call, node, heat, now):
                     self._access.session.counters.add("hedges")
                     late.add(call)
                     changed = True
@@ -80,9 +85,12 @@ class Fetcher:
                 piece.error = LATE if call in late else COMING
 
     def _may_hedge(self, call: Call[Any], node: bytes, heat: Heat, now: float) -> bool:
-        """A node that is overdue has failed, and failures are served whatever the budget says."""
-        overdue = self._race.has_taken(call, heat.overdue_seconds, now)
-        return not call.busy and heat.has_few_late() and (overdue or self._hedging.affords(node))
+        """A hedge that has begun is seen through. A node that is overdue has failed, whatever the budget says."""
+        race = self._race
+        if not (race.has_taken(call, heat.late_seconds, now) and race.has_few_late(heat)):
+            return False
+        overdue = not call.busy and race.has_taken(call, heat.overdue_seconds, now)
+        return bool(self._late) or overdue or self._hedging.affords(node, self._access.nodes.count)
 
     def _call(self, token: bytes, node: bytes, pieces: list[Piece]) -> Call[dict[bytes, str]]:
         ranges, targets = [], []

@@ -13,9 +13,15 @@ _UNKNOWN_SECONDS, _UNKNOWN_RATE = 0.1, 20e6  # what is allowed before anything h
 _OVERDUE = 8  # times the delay, after which a node has failed
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.05, 1.0
 _BUDGET = 0.1
+_FIRST_EARNED_BYTES = 2.0**22  # so that a new client can afford a few small hedges
 _MEMORY = 0.995  # so that the budget is a share of the last few hundred reads
 
 NO_NODES: frozenset[bytes] = frozenset()
+
+
+def few(nodes: int) -> int:
+    """If more of a store's nodes than this are slow, it is overloaded, and going around them only adds load."""
+    return max(1, nodes // 3)
 
 
 class _Recent:
@@ -42,7 +48,7 @@ class Hedging:
         self._recent: dict[int, _Recent] = {}  # by the bits in the size
         self._strikes: dict[bytes, int] = {}
         self._resting: dict[bytes, float] = {}  # until when
-        self._earned = self._spent = 0.0
+        self._earned, self._spent = _FIRST_EARNED_BYTES, 0.0
 
     def delays(self, size: int) -> tuple[float, float]:
         """After how long one of the calls that move `size` bytes together is late, and is overdue."""
@@ -71,11 +77,10 @@ class Hedging:
             self._resting.pop(node, None)
 
     def late(self, node: bytes, nodes: int, now: float) -> None:
-        """At most a third of the store's `nodes` are laggards. If more are slow, avoiding them only adds load."""
         resting = self.laggards(now)
         if node not in resting:
             strikes = self._strikes[node] = min(self._strikes.get(node, 0) + 1, 16)
-            if strikes >= 2 and len(resting) < max(1, nodes // 3):
+            if strikes >= 2 and len(resting) < few(nodes):
                 self._resting[node] = now + min(_FIRST_REST_SECONDS * 2 ** (strikes - 2), _LONGEST_REST_SECONDS)
 
     def laggards(self, now: float) -> frozenset[bytes]:
@@ -89,6 +94,6 @@ class Hedging:
     def spend(self, size: int) -> None:
         self._spent += size
 
-    def affords(self, node: bytes) -> bool:
-        """A node that was late the last time too may always be hedged, or a laggard could not be found or probed."""
-        return self._spent <= _BUDGET * self._earned or node in self._strikes
+    def affords(self, node: bytes, nodes: int) -> bool:
+        """One of the few that were late last time may always be hedged, or no laggard could be found or probed."""
+        return self._spent <= _BUDGET * self._earned or (node in self._strikes and len(self._strikes) <= few(nodes) + 1)

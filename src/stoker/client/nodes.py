@@ -16,7 +16,7 @@ from stoker.transport.tcp import Silent
 from stoker.transport.wire import hosts_of, join_address, split_address
 
 _REFRESH_SECONDS = 1.0
-_DENIED_SECONDS = 5.0
+_DENIED_SECONDS = 2.5
 _PROBE_SECONDS = 3.0
 # How long a node is avoided. Trying one that refuses costs nothing; trying a silent one costs a wait.
 _AVOID_REFUSING_SECONDS = 1.0
@@ -61,9 +61,14 @@ class Nodes:
 
     def flight(self, patience_seconds: float) -> Flight:
         if (now := time.monotonic()) > self._denied_due:
+            was_idle = now > self._denied_due + _DENIED_SECONDS
             self._denied_due = now + _DENIED_SECONDS
-            this_process().renewer.start()
-            this_process().renewer.later(self._learn_denied)
+            if was_idle:  # and what it has is too old to use meanwhile
+                self._learn_denied()
+                self._denied_due = time.monotonic() + _DENIED_SECONDS
+            else:
+                this_process().renewer.start()
+                this_process().renewer.later(self._learn_denied)
         return self._session.line.endpoint.transport.flight(patience_seconds, self._session.counters)
 
     def address(self, calls: Mapping[bytes, Call[Any]]) -> None:

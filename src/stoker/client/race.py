@@ -7,9 +7,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker.client.hedging import Hedging
+from stoker.client.hedging import Hedging, few
 from stoker.client.nodes import Nodes
 from stoker.transport.service import Call
+
+_QUEUE_SECONDS = 0.25  # that a node may keep a call waiting for room after its peers have ended
+_LONE_QUEUE_SECONDS = 2.0  # or while none has
+_BUSY_SECONDS = 0.02  # between looks at whether a call's turn has come
 
 
 class Heat(Struct, eq=False):
@@ -20,10 +24,7 @@ class Heat(Struct, eq=False):
     late_seconds: float
     overdue_seconds: float
     late: set[bytes] = set()  # the nodes that were seen to be, while there was still no answer
-
-    def has_few_late(self) -> bool:
-        """If most are late, the cause is this host or its link, and no node is to blame."""
-        return len(self.late) <= max(1, len(self.calls) // 2)
+    latest_end: float = 0.0
 
 
 class Race:
@@ -68,7 +69,8 @@ class Race:
         until = self._next_limit(now) if self._hedging else math.inf
         ended, self._unsendable = self._unsendable or self._flight.wait(until), []
         for call in ended:
-            node, _ = self.running.pop(call)
+            node, heat = self.running.pop(call)
+            heat.latest_end = call.started + call.seconds
             if call.error:
                 self._nodes.note(node, call)
         if not ended:
@@ -76,22 +78,39 @@ class Race:
             for call, (node, heat) in self.running.items():
                 if self.has_taken(call, heat.late_seconds, now):
                     heat.late.add(node)
+                else:
+                    heat.late.discard(node)  # it has since said that it is busy
         return ended, now
 
     def has_taken(self, call: Call[Any], seconds: float, now: float) -> bool:
-        """Time spent waiting for a turn does not count: hedging would get round a rate, and add to a queue."""
-        return not call.busy and now >= call.started + seconds
+        return now >= self._since(call) + seconds
+
+    def has_few_late(self, heat: Heat) -> bool:
+        """Of those still running. If most are, the cause is this host or its link, and no node is to blame."""
+        late = sum(heat.calls[node] in self.running for node in heat.late)
+        return late <= max(len(heat.calls) // 2, few(self._nodes.count))
+
+    def _since(self, call: Call[Any]) -> float:
+        """When a call's clock starts. A hedge must not get round a rate, nor add to queues that all nodes have.
+
+        But a node whose disk hangs has a queue too, which goes on after the others have answered.
+        """
+        if not call.busy:
+            return call.started
+        if call.limited:
+            return math.inf
+        latest_end = self.running[call][1].latest_end
+        return latest_end + _QUEUE_SECONDS if latest_end else call.started + _LONE_QUEUE_SECONDS
 
     def _next_limit(self, now: float) -> float:
         until = math.inf
         for call, (node, heat) in self.running.items():
-            if call.busy:
-                limit = now + max(heat.late_seconds, 0.02)
-            elif node not in heat.late:
-                limit = call.started + heat.late_seconds
+            since = self._since(call)
+            if node not in heat.late or since > now:
+                limit = since + heat.late_seconds
             else:  # then once it is overdue, and each time that long again has passed
-                limit = now + heat.overdue_seconds - (now - call.started) % heat.overdue_seconds + 1e-6
-            until = min(until, limit)
+                limit = now + heat.overdue_seconds - (now - since) % heat.overdue_seconds + 1e-6
+            until = min(until, limit, now + max(heat.late_seconds, _BUSY_SECONDS) if call.busy else limit)
         return until
 
     def _learn(self, hedging: Hedging, heat: Heat, node: bytes, call: Call[Any], now: float) -> None:
@@ -99,7 +118,8 @@ class Race:
             return
         if call not in self.running:
             hedging.record(node, heat.size, call.seconds)
-            if node not in heat.late:
+        if node not in heat.late:
+            if call not in self.running:
                 hedging.on_time(node)
-        if node in heat.late and heat.has_few_late():
+        elif self.has_few_late(heat) if call in self.running else len(heat.late) <= max(1, len(heat.calls) // 2):
             hedging.late(node, self._nodes.count, now)

@@ -106,6 +106,8 @@ class Rebuild:
 
     def next_to_try(self, scratch: Callable[[int], memoryview]) -> list[Piece]:
         """Pieces to fetch, such that there will be enough even if those that are late never come."""
+        if all(piece.error is COMING for piece in self.lost):
+            return []
         layout = self.layout
         promising = {
             piece.index
@@ -121,8 +123,9 @@ class Rebuild:
         self._asked += chosen
         return chosen
 
-    def forget_running(self) -> None:
-        """Those calls have been abandoned, so their chunks may be asked for again."""
+    def close(self) -> None:
+        """The calls have been abandoned. What came meanwhile is not lost, and the rest may be asked for again."""
+        self.take_stock()
         self._asked = []
 
     def solutions(self) -> Iterator[bool]:

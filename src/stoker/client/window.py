@@ -9,8 +9,9 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from stoker.client.session import CatalogLine
 from stoker.transport.service import Call
 
 _MOST_BLOCKS = 4  # more would only share the wire, finish together, and leave it idle while they are all synced
@@ -49,48 +50,61 @@ class Window:
 
 
 class Turns:
-    """Has threads wait for room in a window."""
+    """Has threads wait for room in a window, but never for ever."""
 
-    def __init__(self, round_trip_seconds: Callable[[], float]) -> None:
+    def __init__(self, line: CatalogLine) -> None:
         self.window = Window()
-        self._round_trip_seconds = round_trip_seconds
+        self._line = line
+        self._held: dict[Turn, int] = {}  # oldest first, with its thread
         self._changed = threading.Condition()
 
     def take(self) -> "Turn":
+        """A turn lapses, since Ctrl-C may lose one. A thread that has one is in a signal handler, and cannot wait."""
+        seconds, thread = self._line.timeout_seconds / 3, threading.get_ident()
         with self._changed:
-            self._changed.wait_for(self.window.admits)  # not for ever: whatever is in flight has a deadline
-            self.window.begin(time.monotonic())
-        return Turn(self)
+            while not (self.window.admits() or thread in self._held.values()):
+                oldest = next(iter(self._held))
+                if (remaining := oldest.began + seconds - time.monotonic()) > 0:
+                    self._changed.wait(remaining)
+                else:
+                    self.give(oldest, ())
+            turn = Turn(self)
+            self._held[turn] = thread
+            self.window.begin(turn.began)
+            self.window.in_flight = len(self._held)
+        return turn
 
-    def give(self, began: float, calls: Sequence[Call[None]]) -> None:
+    def give(self, turn: "Turn", calls: Sequence[Call[None]]) -> None:
         with self._changed:
             if delays := [call.delay_seconds for call in calls if call.delay_seconds]:
                 delay, busy = statistics.median_low(delays), any(call.queued for call in calls)
-                self.window.observe(began, delay, self._round_trip_seconds(), busy, time.monotonic())
-            self.window.in_flight -= 1
+                self.window.observe(turn.began, delay, self._line.round_trip_seconds, busy, time.monotonic())
+            self.window.in_flight = len(self._held) - (turn in self._held)
+            self._held.pop(turn, None)
             self._changed.notify_all()
 
 
 class Turn:
-    """It ends once the nodes have taken a block's chunks, so that the next block travels while they sync."""
+    """It ends once k nodes have taken their chunks, so the next block waits neither for syncs nor for a laggard."""
 
     def __init__(self, turns: Turns) -> None:
+        self.began = time.monotonic()
         self._turns: Turns | None = turns
-        self._began = time.monotonic()
         self._calls: list[Call[None]] = []
+        self._wanted = self._taken = 0
 
-    def watch(self, call: Call[None]) -> None:
+    def watch(self, call: Call[None], k: int) -> None:
         if self._turns:
             self._calls.append(call)
-            call.on_taken = self._taken
+            self._wanted, call.on_taken = k, self._take
 
     def close(self) -> None:
+        calls, self._calls = self._calls, []  # or a cycle would keep their buffers exported
         if turns := self._turns:
+            turns.give(self, calls)
             self._turns = None
-            turns.give(self._began, self._calls)
-        for call in self._calls:
-            call.on_taken = None  # or a cycle would keep their buffers exported
 
-    def _taken(self) -> None:
-        if not any(call.on_taken and not call.error for call in self._calls):
+    def _take(self) -> None:
+        self._taken += 1
+        if self._taken == self._wanted:
             self.close()

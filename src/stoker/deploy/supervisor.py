@@ -19,6 +19,7 @@ from stoker.errors import Conflict, Failure, InvalidInput, StokerError, Unavaila
 from stoker.format.tokens import Right
 from stoker.format.traffic import TrafficClass
 from stoker.keeper.settings import Settings
+from stoker.transport.server import listen
 from stoker.transport.service import OpenFile
 from stoker.transport.wire import join_address, split_address
 
@@ -116,6 +117,8 @@ class Supervisor:
     ) -> None:
         if len(hosts) > 1 and (_EVERYWHERE.keys() & hosts or len(set(hosts)) < len(hosts)):
             raise InvalidInput(f"{', '.join(hosts)} are not planes; give each address once, and none that means all")
+        for host in hosts:  # the roles would listen on one that is mistyped
+            listen(host, 0).close()
         self.directory = StoreDirectory(path)
         existing = self.directory.node_count()
         if nodes is not None and nodes < existing:

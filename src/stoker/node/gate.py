@@ -25,7 +25,7 @@ class SharesGate:
             self._shares.configure(rules)
             self._admit()
 
-    def enter(self, claims: Claims, size: int, writing: bool, on_busy: Callable[[], None]) -> Leave | None:
+    def enter(self, claims: Claims, size: int, writing: bool, on_busy: Callable[[bool], None]) -> Leave | None:
         traffic: TrafficClass = "checkpoint" if writing else "training"
         owners: tuple[bytes, ...] = claims.access_key.encode(), claims.bucket
         if claims.right is Right.KEEP:  # no rule for a bucket may slow its repair
@@ -38,7 +38,7 @@ class SharesGate:
             self._admit()
         try:
             while not admitted.is_set():
-                on_busy()
+                on_busy(self._shares.has_maximum(owners))
                 admitted.wait(NOTICE_SECONDS)
         except BaseException:
             self._leave(ticket)

@@ -130,6 +130,9 @@ class Shares:
             min([*times, now + (_RETURN_SECONDS if now < self._owed_until else _LOOK_SECONDS)]) if waiting else math.inf
         )
 
+    def has_maximum(self, owners: Owners) -> bool:
+        return any(account.rule.maximum for account in self._accounts_of(owners))
+
     def _next(self, now: float) -> _Flow | None:
         """The least served of its class. Classes compete only under one maximum, and then the oldest request goes."""
         best: dict[TrafficClass, _Flow] = {}

@@ -60,9 +60,9 @@ class Exchange:
         finally:
             self.call.sent |= lane.connected
 
-    def _notice(self, kind: int, now: float) -> None:
+    def _notice(self, kind: int, body: bytes | bytearray, now: float) -> None:
         call = self.call
-        call.busy = kind == BUSY
+        call.busy, call.limited = kind == BUSY, any(body)
         if kind == GO:
             call.delay_seconds, call.started = now - self.began, now
         elif kind == TAKEN and call.on_taken:
@@ -105,7 +105,7 @@ class Direct(Exchange):
                     self._reply(kind, body)
                     self.ended = True
                     return
-                self._notice(kind, now)
+                self._notice(kind, body, now)
                 if kind == GO and self._held:
                     held, self._held = self._held, ()
                     lane.send(held)

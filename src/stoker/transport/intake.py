@@ -25,7 +25,7 @@ from stoker.transport.service import (
     Service,
     decode_request,
 )
-from stoker.transport.wire import BUSY, GO, SMALL_BYTES, Header, damaged, frame
+from stoker.transport.wire import GO, SMALL_BYTES, Header, busy, damaged, frame
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Turn(list[Leave]):
     """What a request holds while it is served. It costs a small read less than an ExitStack would."""
 
     leave: Leave | None = None
+    notice = b""  # what its sender is being told, while it waits
 
     def stand_aside(self) -> None:
         """Let the next in at the gate, since this one's sender has stalled."""
@@ -104,18 +105,20 @@ class Intake:
         check_message_size(cost)  # before it is charged to a rate
         told = False
 
-        def on_busy() -> None:
+        def on_busy(limited: bool) -> None:
             nonlocal told
             told = True
-            connection.sendall(frame(BUSY))
+            turn.notice = busy(limited)
+            connection.sendall(turn.notice)
 
         if self._gate and (leave := self._gate.enter(claims, cost, bool(size), on_busy)):
             turn.append(leave)
             turn.leave = leave
         if large := size > SMALL_BYTES:
             while not self._payloads.acquire(timeout=NOTICE_SECONDS):
-                on_busy()
+                on_busy(False)
             turn.append(self._payloads.release)
+        turn.notice = b""
         if told or large:
             connection.sendall(frame(GO))
 

@@ -1,6 +1,5 @@
 """Serves a service on a socket for each plane, with a thread for each connection. Nothing a peer sends can end it."""
 
-import os
 import socket
 import threading
 import time
@@ -28,15 +27,28 @@ from stoker.transport.wire import (
 )
 
 _MAX_CONNECTIONS = 8192
+_IP_FREEBIND = 15
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def listen(host: str, port: int, *, plane: bool = False) -> socket.socket:
+    """One plane of several may have lost its address. That must not keep a service off the rest, or off it later."""
+    listener = None
     try:
-        return socket.create_server((host, port), family=family, backlog=1024)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        if plane:
+            listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+            leave_bbr(listener)
+        listener.bind((host, port))
+        listener.listen(1024)
+    except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
+        if listener:
+            listener.close()
+        reason = getattr(error, "strerror", None) or error
         raise InvalidInput(f"cannot listen on {host}:{port}: {reason}; choose another host or port") from error
+    return listener
 
 
 class Server:
@@ -46,11 +58,11 @@ class Server:
         self._connections = threading.Semaphore(_MAX_CONNECTIONS)
         self._closed = threading.Event()
         with ExitStack() as opened:
-            self._listeners = [opened.enter_context(_listen(*where)) for where in zip(hosts, ports, strict=True)]
+            self._listeners = [
+                opened.enter_context(listen(host, port, plane=len(hosts) > 1))
+                for host, port in zip(hosts, ports, strict=True)
+            ]
             opened.pop_all()
-        if len(hosts) > 1:
-            for listener in self._listeners:
-                leave_bbr(listener)
         bound = [listener.getsockname()[1] for listener in self._listeners]
         self.address = ",".join(map(join_address, hosts, bound))
 

@@ -93,10 +93,10 @@ Leave = Callable[[], None]
 
 
 class Gate(Protocol):
-    def enter(self, claims: Claims, size: int, writing: bool, on_busy: Callable[[], None]) -> Leave | None:
+    def enter(self, claims: Claims, size: int, writing: bool, on_busy: Callable[[bool], None]) -> Leave | None:
         """Wait for a payload's turn, calling `on_busy` at once if it must wait, and then every NOTICE_SECONDS.
 
-        Returns what ends the turn, if anything need. That may be called more than once.
+        Its argument is whether a maximum rate applies. Returns what ends the turn, which may be called more than once.
         """
 
 
@@ -124,6 +124,7 @@ class Call(msgspec.Struct, Generic[R], eq=False):
     started: float = 0.0  # when it was sent, or was told that its turn had come
     seconds: float = 0.0  # from then until it ended
     busy: bool = False  # it is waiting for its turn
+    limited: bool = False  # and for a rate, not for room
     queued: bool = False  # it has had to
     delay_seconds: float = 0.0  # from being sent until its turn came, for a large payload
 

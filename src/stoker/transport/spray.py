@@ -17,7 +17,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker.errors import StokerError
+from stoker.errors import StokerError, Unavailable
 from stoker.format.limits import check_message_size
 from stoker.metrics import Counters
 from stoker.transport.exchange import Exchange, Ready
@@ -29,6 +29,7 @@ from stoker.transport.wire import (
     BEGIN,
     END,
     FAILURE,
+    GO,
     PULL,
     PUSH,
     SLICE,
@@ -62,6 +63,7 @@ class Spray(Exchange):
         self._id = os.urandom(16)
         self._routes = {route.path: route for route in paths.to(call.address)}
         self._working = list(self._routes.values())  # those on which no lane has broken
+        self._causes: list[str] = []  # of the rest
         self._charged = dict.fromkeys(self._working, 0)  # its own part of their loads
         self._slices: dict[int, _Slice] = {}  # unanswered, by number
         self._numbers = itertools.count()
@@ -96,7 +98,7 @@ class Spray(Exchange):
         for lane, ask, kind, body in answers:
             self._routes[lane.path].retired = False
             if kind > FAILURE:
-                self._notice(kind, now)
+                self._notice(kind, body, now)
             elif ask.number in self._slices and lane in self._slices[ask.number].lanes:
                 self._answered(lane, ask, kind, body, now)
                 if self.ended:
@@ -224,7 +226,8 @@ class Spray(Exchange):
             self._routes[lane.path].delivered(ask.load, ask.sent, now)
             self._counters.raise_to("slowest_slice_us", int((now - piece.first_sent) * 1e6))
         elif self._pushes:
-            self.call.busy = False
+            if self.call.busy:  # GO went to a lane that has died
+                self._notice(GO, b"", now)
             self._start_slicing(PUSH, self.call.send)
         else:
             self.call.busy = False
@@ -234,7 +237,7 @@ class Spray(Exchange):
         if not self._slices and self._cut == self._starts[-1]:
             if self._pushes:
                 self._storing = True
-                self._notice(TAKEN, now)
+                self._notice(TAKEN, b"", now)
                 self._add_last(END, [frame(END, SLICE.pack(self._id, 0, 0))], 0, now)
             else:
                 self.ended = True
@@ -281,5 +284,8 @@ class Spray(Exchange):
     def _lose(self, route: Route, error: OSError | StokerError) -> None:
         self._retire(route)
         self._working = [other for other in self._working if other is not route]
+        source, address = route.path
+        cause = getattr(error, "strerror", None) or error
+        self._causes.append(address + f" from {source} of STOKER_SOURCES" * bool(source) + f": {cause}")
         if not self._working:
-            raise error
+            raise Unavailable(f"cannot reach {'; '.join(self._causes)}") if isinstance(error, OSError) else error

@@ -31,7 +31,6 @@ from stoker.transport.intake import Intake, Turn
 from stoker.transport.service import NO_PAYLOAD, NOTICE_SECONDS, FileRange
 from stoker.transport.wire import (
     BEGIN,
-    BUSY,
     END,
     PLAIN,
     PULL,
@@ -61,7 +60,6 @@ class _Transfer:
     def __init__(self) -> None:
         self.touched = time.monotonic()
         self.stepping = threading.Lock()  # held while BEGIN or END is being carried out
-        self.queued = False
         self.answers: dict[int, _Answer] = {}  # to those two
         self.turn = Turn()
         self.request: tuple[Any, Claims | None] | None = None
@@ -170,11 +168,7 @@ class Transfers:
         request = intake.accept(connection, header, body[SLICE.size :], claims, size)
 
         def begin() -> _Answer:
-            transfer.queued = True
-            try:
-                intake.wait(connection, request, claims, size, transfer.turn)
-            finally:
-                transfer.queued = False
+            intake.wait(connection, request, claims, size, transfer.turn)
             if not announced:
                 return self._carry_out(transfer, request, claims, payload)
             transfer.request, transfer.payload = (request, claims), intake.buffer(size, transfer.turn)
@@ -200,8 +194,8 @@ class Transfers:
     def _once(self, connection: socket.socket, transfer: _Transfer, kind: int, step: Callable[[], _Answer]) -> _Answer:
         if not transfer.stepping.acquire(blocking=False):
             while not transfer.stepping.acquire(timeout=NOTICE_SECONDS):
-                if transfer.queued:  # the lane that is being told so may be the one that has died
-                    connection.sendall(frame(BUSY))
+                if notice := transfer.turn.notice:  # the lane that is being told so may be the one that has died
+                    connection.sendall(notice)
             if answer := transfer.answers.get(kind):
                 transfer.stepping.release()
                 time.sleep(_COPY_SECONDS)

@@ -74,6 +74,10 @@ def frame(kind: int, body: bytes = b"", token: bytes = b"", payload_bytes: int =
     return _HEADER.pack(_MAGIC, VERSION, kind, len(token), len(body), payload_bytes, crc32c(rest)) + rest
 
 
+def busy(limited: bool) -> bytes:
+    return frame(BUSY, bytes([limited]))
+
+
 def encode_message(message: Any, token: bytes = b"", payload_bytes: int = 0) -> bytes:
     return frame(FAILURE if type(message) is Failure else PLAIN, encode_body(message), token, payload_bytes)
 
