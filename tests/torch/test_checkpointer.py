@@ -340,6 +340,20 @@ def test_the_guard_refuses_nan_and_infinity_and_keeps_the_last_good_state(dtype)
     assert checkpointer.steps() == [1]
 
 
+def test_an_optimizers_settings_that_are_tensors_are_restored_in_place():
+    def made(*rates):
+        groups = [{"params": [torch.ones(1)], "lr": rate} for rate in rates]
+        return {"optimizer": torch.optim.Adam(groups, betas=(torch.tensor(rates[0].item()), torch.tensor(0.5)))}
+
+    (checkpointer := Checkpointer(URL)).save(1, made(torch.tensor(0.5), torch.tensor(0.25)))
+    optimizer = (state := made(shared := torch.tensor(0.0), shared))["optimizer"]
+    beta = optimizer.param_groups[0]["betas"][0]
+    checkpointer.restore(state)
+    first, second = optimizer.param_groups
+    assert first["lr"] is shared and first["betas"][0] is beta
+    assert (shared, beta, second["lr"]) == (0.5, 0.5, 0.25)
+
+
 def test_a_copy_of_an_optimizers_state_is_pointed_out():
     train(first := training(0), 1)
     (checkpointer := Checkpointer(URL)).save(1, first)

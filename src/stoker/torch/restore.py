@@ -275,12 +275,36 @@ def _describe(value: object) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor | Sharded) else type(value).__name__
 
 
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
+    """A setting that is a tensor, such as a learning rate, stays that tensor: a CUDA graph may have its address."""
+    filled: set[int] = set()
+
+    def kept(live: Any, loaded: Any) -> Any:
+        if type(live) is type(loaded) is tuple and len(live) == len(loaded):
+            return tuple(map(kept, live, loaded))
+        if not (isinstance(live, torch.Tensor) and isinstance(loaded, torch.Tensor)):
+            return loaded
+        loaded = loaded.to(live.device)
+        if _describe(live) != _describe(loaded) or (id(live) in filled and not torch.equal(live, loaded)):
+            return loaded  # groups may share a tensor now that they did not share then
+        filled.add(id(live))
+        live.detach().copy_(loaded)
+        return live
+
+    before = [dict(group) for group in getattr(optimizer, "param_groups", ())]
+    optimizer.load_state_dict(saved)
+    for was, group in zip(before, getattr(optimizer, "param_groups", ()), strict=False):
+        group.update({name: kept(was[name], group[name]) for name in was.keys() & group.keys()})
+
+
 def _restored(current: Any, saved: Any) -> Any:
     """Put `saved` into `current` where that can be done in place. Returns what is to stand in its position."""
     if saved is _AS_IT_IS or saved is current:
         pass
     elif isinstance(current, PerRank):
         current.value = _restored(current.value, saved)
+    elif isinstance(current, torch.optim.Optimizer):
+        _load_optimizer(current, saved)
     elif is_stateful(current):
         (unwrapped(current) if isinstance(current, torch.nn.Module) else current).load_state_dict(saved)
     elif isinstance(current, randomness.GENERATORS):
