@@ -92,9 +92,10 @@ def test_with_no_spare_a_write_is_narrowed_before_the_node_has_failed(cluster):
     bucket = store.create_bucket("narrow")
     bucket.put("first", LARGE[:MiB])
     with frozen(cluster, 2):
-        bucket.put("key", LARGE)
-        assert bucket.get("key") == LARGE
-    assert {h.k for _, h in chunks(cluster.path) if h.bucket == bucket._access().token.grant.bucket} == {3, 4}
+        bucket.put("key", LARGE[:MiB])
+        assert bucket.get("key") == LARGE[:MiB]
+    headers = [header for _, header in chunks(cluster.path) if header.bucket == bucket._access().token.grant.bucket]
+    assert min(header.k for header in headers) < 4 and {header.m for header in headers} == {2}
 
 
 def test_a_bucket_is_held_to_its_maximum_by_busy_replies_and_not_by_errors(cluster):

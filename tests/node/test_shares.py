@@ -9,6 +9,7 @@ from stoker.format.tokens import Claims, Right
 from stoker.format.traffic import Rule
 from stoker.node.gate import SharesGate
 from stoker.node.shares import ROOM_BYTES, Shares
+from tests.support.stores import eventually
 
 MB, CHUNK = 1e6, 4 * 2**20
 DISK_RATE = 400 * MB
@@ -126,17 +127,25 @@ def test_classes_take_turns_under_one_maximum_whatever_they_had_before():
     assert got == {"training": about(50), "checkpoint": about(50)}
 
 
-def test_the_gate_lets_threads_through_as_a_rate_allows_and_spares_the_keeper():
+def test_the_gate_holds_a_thread_to_a_maximum_until_that_is_lifted_and_spares_the_keeper():
     gate, told = SharesGate(Shares()), []
-    gate.configure({b"a": Rule(maximum=MB)})
+    gate.configure({b"a": Rule(maximum=1)})
 
-    def enter(right, size):
-        if leave := gate.enter(
-            Claims(b"", right, 0, "key", b"a"), size, False, lambda limited: told.append((right, limited))
-        ):
-            leave()
+    def enter(right):
+        gate.enter(Claims(b"", right, 0, "key", b"a"), CHUNK, False, told.append)()
 
-    enter(Right.READ, 1_200_000)
-    with ThreadPoolExecutor(20) as threads:
-        list(threads.map(enter, [Right.READ, Right.KEEP] * 10, [20_000, CHUNK] * 10))
-    assert set(told) == {(Right.READ, True)}
+    enter(Right.READ)  # on credit
+    with ThreadPoolExecutor(1) as thread:
+        held = thread.submit(enter, Right.READ)
+        eventually(lambda: told)
+        enter(Right.KEEP)
+        assert set(told) == {True} and not held.done()
+        gate.configure({})
+        held.result()
+
+
+def test_a_wait_for_room_is_not_put_down_to_a_maximum():
+    shares = Shares(room_bytes=CHUNK)
+    shares.configure({b"a": Rule(maximum=1e12)})
+    first, second = (shares.arrive("training", (b"key", b"a"), CHUNK) for _ in range(2))
+    assert shares.admit(0) == [first] and not second.limited

@@ -1,7 +1,7 @@
 """Writes one block: encode it, and have every chunk acknowledged by a node in its own failure domain.
 
 A node that fails or is overdue is replaced by a spare, and laggards come last. With no spare, k is narrowed and m is
-kept, but only for a node that has failed or stays silent for seconds. With fewer than m + 1 nodes the write is refused.
+kept, but only for a node that has failed or seems to hang. With fewer than m + 1 nodes the write is refused.
 """
 
 import time
@@ -144,7 +144,7 @@ class Spread:
         running = {call: node for call, (node, _) in race.running.items() if self._calls[call][0] in unplaced}
         if len({self._calls[call][0] for call in running}) + spares < len(unplaced):
             return True
-        seconds = self.lease.access.session.timeout_seconds / 6
+        seconds = self.lease.access.session.timeout_seconds / (1 if any(call.busy for call in running) else 6)
         if nodes - len(self.failures) - len(running) <= self.m:
             return False
         if not all(race.has_taken(call, seconds, time.monotonic()) for call in running):

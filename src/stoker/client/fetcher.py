@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stoker.client.access import Access
+from stoker.client.hedging import few
 from stoker.client.race import Heat, Race
 from stoker.client.rebuild import COMING, LATE, BadPage, Piece, check_header
 from stoker.errors import Corrupt, StaleToken
@@ -28,7 +29,8 @@ class Fetcher:
         self._tables = tables
         self._fresh = fresh
         self._hedging = access.nodes.reads
-        self._race = Race(access.nodes, self._hedging if access.hedges else None, access.session.timeout_seconds / 6)
+        patience, suspects = access.session.timeout_seconds / 6, min(2, few(access.nodes.count))
+        self._race = Race(access.nodes, self._hedging if access.hedges else None, patience, suspects)
         self._pieces: dict[Call[Any], list[Piece]] = {}  # of the calls that are running
         self._headers: dict[Call[Any], dict[bytes, memoryview]] = {}
         self._late: set[Call[Any]] = set()

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from stoker.client.hedging import Hedging, few
+from stoker.client.hedging import Hedging
 from stoker.client.nodes import Nodes
 from stoker.transport.service import Call
 
 _QUEUE_SECONDS = 0.25  # that a node may keep a call waiting for room after its peers have ended
-_LONE_QUEUE_SECONDS = 2.0  # or while none has
+_LONE_QUEUE_SECONDS = 2.0  # or if it has no peers
 _BUSY_SECONDS = 0.02  # between looks at whether a call's turn has come
 
 
@@ -30,7 +30,9 @@ class Heat(Struct, eq=False):
 class Race:
     """Without `hedging`, no call is ever late."""
 
-    def __init__(self, nodes: Nodes, hedging: Hedging | None, patience_seconds: float) -> None:
+    def __init__(self, nodes: Nodes, hedging: Hedging | None, patience_seconds: float, suspects: int = 1) -> None:
+        """So many `suspects` can be blamed for being late, however few calls were started with theirs."""
+        self._suspects = suspects
         self.running: dict[Call[Any], tuple[bytes, Heat]] = {}
         self._nodes = nodes
         self._hedging = hedging
@@ -70,9 +72,10 @@ class Race:
         ended, self._unsendable = self._unsendable or self._flight.wait(until), []
         for call in ended:
             node, heat = self.running.pop(call)
-            heat.latest_end = call.started + call.seconds
             if call.error:
                 self._nodes.note(node, call)
+            else:
+                heat.latest_end = call.started + call.seconds
         if not ended:
             now = until
             for call, (node, heat) in self.running.items():
@@ -88,7 +91,7 @@ class Race:
     def has_few_late(self, heat: Heat) -> bool:
         """Of those still running. If most are, the cause is this host or its link, and no node is to blame."""
         late = sum(heat.calls[node] in self.running for node in heat.late)
-        return late <= max(len(heat.calls) // 2, few(self._nodes.count))
+        return late <= max(len(heat.calls) // 2, self._suspects)
 
     def _since(self, call: Call[Any]) -> float:
         """When a call's clock starts. A hedge must not get round a rate, nor add to queues that all nodes have.
@@ -99,8 +102,10 @@ class Race:
             return call.started
         if call.limited:
             return math.inf
-        latest_end = self.running[call][1].latest_end
-        return latest_end + _QUEUE_SECONDS if latest_end else call.started + _LONE_QUEUE_SECONDS
+        _, heat = self.running[call]
+        if heat.latest_end:
+            return heat.latest_end + _QUEUE_SECONDS
+        return call.started + _LONE_QUEUE_SECONDS if len(heat.calls) == 1 else math.inf
 
     def _next_limit(self, now: float) -> float:
         until = math.inf

@@ -127,6 +127,9 @@ class Rebuild:
         """The calls have been abandoned. What came meanwhile is not lost, and the rest may be asked for again."""
         self.take_stock()
         self._asked = []
+        for piece in self.lost:
+            if piece.error is COMING:
+                piece.error = LATE
 
     def solutions(self) -> Iterator[bool]:
         """Fill the lost pieces from one choice of k sources after another."""

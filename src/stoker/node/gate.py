@@ -38,7 +38,7 @@ class SharesGate:
             self._admit()
         try:
             while not admitted.is_set():
-                on_busy(self._shares.has_maximum(owners))
+                on_busy(ticket.limited)
                 admitted.wait(NOTICE_SECONDS)
         except BaseException:
             self._leave(ticket)

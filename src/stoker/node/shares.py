@@ -33,6 +33,7 @@ class Ticket(Struct, eq=False):
     size: int
     serial: int
     admitted: float | None = None
+    limited: bool = False  # its flow has been held to a maximum while it waited
 
 
 class _Account:
@@ -117,6 +118,10 @@ class Shares:
                 account.charge(ticket.size, now)
             if ticket.size > SMALL_BYTES:
                 self._serving.add(ticket)
+        for flow in self._flows.values():
+            if flow.waiting and self._is_limited(flow.owners, now):
+                for ticket in itertools.takewhile(lambda ticket: not ticket.limited, reversed(flow.waiting)):
+                    ticket.limited = True
         busy = {ticket.owners for ticket in self._serving}
         self._flows = {key: flow for key, flow in self._flows.items() if flow.waiting or flow.owners in busy}
         return admitted
@@ -129,9 +134,6 @@ class Shares:
         return (
             min([*times, now + (_RETURN_SECONDS if now < self._owed_until else _LOOK_SECONDS)]) if waiting else math.inf
         )
-
-    def has_maximum(self, owners: Owners) -> bool:
-        return any(account.rule.maximum for account in self._accounts_of(owners))
 
     def _next(self, now: float) -> _Flow | None:
         """The least served of its class. Classes compete only under one maximum, and then the oldest request goes."""
@@ -147,8 +149,11 @@ class Shares:
     def _is_owed(self, owners: Owners, now: float) -> bool:
         return any(account.is_owed(now) for account in self._accounts_of(owners))
 
+    def _is_limited(self, owners: Owners, now: float) -> bool:
+        return any(account.allowed_from > now for account in self._accounts_of(owners))
+
     def _may_go(self, flow: _Flow, now: float) -> bool:
-        if not flow.waiting or any(account.allowed_from > now for account in self._accounts_of(flow.owners)):
+        if not flow.waiting or self._is_limited(flow.owners, now):
             return False
         if flow.waiting[0].size <= SMALL_BYTES:
             return True

@@ -41,10 +41,12 @@ class Turn(list[Leave]):
 
     def stand_aside(self) -> None:
         """Let the next in at the gate, since this one's sender has stalled."""
-        if self.leave:
-            self.leave()
+        leave, self.leave = self.leave, None
+        if leave:
+            leave()
 
     def close(self) -> None:
+        self.leave = None
         while self:
             self.pop()()
 

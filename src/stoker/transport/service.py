@@ -96,7 +96,7 @@ class Gate(Protocol):
     def enter(self, claims: Claims, size: int, writing: bool, on_busy: Callable[[bool], None]) -> Leave | None:
         """Wait for a payload's turn, calling `on_busy` at once if it must wait, and then every NOTICE_SECONDS.
 
-        Its argument is whether a maximum rate applies. Returns what ends the turn, which may be called more than once.
+        That is told whether a maximum rate is the cause. Returns what ends the turn, which is safe to repeat.
         """
 
 

@@ -168,6 +168,8 @@ class Transfers:
         request = intake.accept(connection, header, body[SLICE.size :], claims, size)
 
         def begin() -> _Answer:
+            if any(id in ids for ids in self._dropped):
+                raise _dropped()
             intake.wait(connection, request, claims, size, transfer.turn)
             if not announced:
                 return self._carry_out(transfer, request, claims, payload)
@@ -178,8 +180,6 @@ class Transfers:
             payload = intake.buffer(header.payload_bytes, own) if header.payload_bytes else NO_PAYLOAD
             if payload:
                 receive_payload(connection, payload, own.stand_aside)
-            if any(id in ids for ids in self._dropped):
-                raise _dropped()
             if len(self._open) >= _MAX_TRANSFERS:
                 raise Unavailable("it has too many transfers under way")
             transfer = self._open.setdefault(id, _Transfer())
