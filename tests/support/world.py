@@ -60,13 +60,13 @@ class World:
         grant = SimpleNamespace(code=Code.parse(code), token=b"")
         lease = SimpleNamespace(access=self._access(), bucket=new_id(), refusing=set(), new_id=new_id)
         lease.grant, lease.next_placement, lease.give_up = lambda: grant, lambda: NODES, lambda chunks: None
-        began, layout = self.now, block_writer.write_block(lease, new_id(), memoryview(bytes(4 * PAGE_BYTES)))
+        began, layout = self.now, block_writer.write_block(lease, new_id(), memoryview(bytes(12 * PAGE_BYTES)))
         self.seconds = self.now - began
         return layout
 
     def _access(self):
         counters = SimpleNamespace(add=lambda name, amount=1: self.counted.update({name: amount}))
-        line = SimpleNamespace(endpoint=SimpleNamespace(embedded=False))
+        line = SimpleNamespace(endpoint=SimpleNamespace(embedded=True))  # so that there is no window
         session = SimpleNamespace(timeout_seconds=30, counters=counters, line=line, store=new_id())
         misses, token = SimpleNamespace(moved={}, note=lambda *_: None), SimpleNamespace(get=bytes)
         return SimpleNamespace(nodes=self, hedges=True, session=session, misses=misses, token=token)
