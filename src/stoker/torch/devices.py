@@ -35,8 +35,11 @@ def _is_dense(value: object) -> bool:
 
 
 def pinned(value: Any) -> Any:
-    can = _is_dense(value) and value.is_cpu if isinstance(value, torch.Tensor) else hasattr(value, "pin_memory")
-    return value.pin_memory() if can else value
+    if not isinstance(value, torch.Tensor):
+        return value.pin_memory() if hasattr(value, "pin_memory") else value
+    if not (_is_dense(value) and value.is_cpu):
+        return value
+    return (value.contiguous() if 0 in value.stride() else value).pin_memory()  # which refuses an expanded view
 
 
 def one_ahead(batches: Iterator[tuple[T, Any]], device: torch.device) -> Generator[tuple[T, Any]]:

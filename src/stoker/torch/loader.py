@@ -40,6 +40,16 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
+class _ToPin:
+    """Has a DataLoader's thread pin a batch our way. Its own fails on expanded views, and passes over dataclasses."""
+
+    def __init__(self, made: tuple[Slot, Any]) -> None:
+        self._slot, self._batch = made
+
+    def pin_memory(self) -> tuple[Slot, Any]:
+        return self._slot, map_tensors(self._batch, pinned)
+
+
 class Loader(datasets.Loader):
     """One `for` yields this rank's batches for the rest of an epoch.
 
@@ -122,11 +132,12 @@ class Loader(datasets.Loader):
         sample_bytes = max(part._samples.summary.bytes // len(part) for part in self.dataset._parts)
         batch_bytes = sample_bytes * (self._micro_batch_size or self._batching.size // self._ranks()[1])
         fitting = self._read_ahead_bytes // max(batch_bytes * self._num_workers, 1)
+        wrap: Callable[[Any], Any] = _ToPin if pins else _as_it_is
         loader = DataLoader(
             batches,
             batch_size=None,
             sampler=slots,
-            collate_fn=_as_it_is,
+            collate_fn=wrap,
             num_workers=self._num_workers,
             prefetch_factor=min(max(fitting, 1), _MOST_PREFETCHED),
             pin_memory=pins,

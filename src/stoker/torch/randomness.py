@@ -1,6 +1,7 @@
 """The random number generators of Python, NumPy and PyTorch: single ones, and the global ones taken together."""
 
 import random
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -36,4 +37,6 @@ def set_state(state: dict[str, Any]) -> None:
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
+        with suppress(RuntimeError):  # a forked process, which cannot use the GPU
+            torch.cuda.init()  # type: ignore[no-untyped-call]  # or an earlier manual_seed would be applied after this
         torch.cuda.set_rng_state(state["cuda"])

@@ -54,7 +54,7 @@ class Restore:
         self._problems: list[str] = []
         self._reads: list[tuple[Tensor, Box, torch.Tensor]] = []
         self._bound: dict[object, tuple[str, Tensor]] = {}  # by memory: the first path to it, and what it is to get
-        self._fresh: dict[int, torch.Tensor] = {}
+        self._fresh: dict[tuple[int, torch.device], torch.Tensor] = {}
         self._loaders: list[tuple[Loader, Any]] = []
         self._paths: dict[int, str] = {}
         self._partial = set(self._manifest.partial) if team.size > 1 else set()  # other ranks see to those
@@ -118,7 +118,7 @@ class Restore:
             return type(saved)(self._mapping(ours, dict(enumerate(saved)), path, strict=strict, exact=exact).values())
         if exact:
             return self._misfit(current, saved, path)
-        return self._new_tensor(saved) if isinstance(saved, Tensor) else saved
+        return self._new_tensor(saved, current) if isinstance(saved, Tensor) else saved
 
     def _decode(self, tree: Node) -> Any:
         def special(node: Node) -> object:
@@ -244,12 +244,14 @@ class Restore:
             self._problem(f"{path} is tied to {self._bound[memory][0]}, but they were saved with different values")
         return current
 
-    def _new_tensor(self, saved: Tensor) -> torch.Tensor:
-        if id(saved) not in self._fresh:
-            self._fresh[id(saved)] = tensor = torch.empty(saved.shape, dtype=dtype_named(saved.dtype), device="cpu")
+    def _new_tensor(self, saved: Tensor, replaced: object = None) -> torch.Tensor:
+        """On the device of the one that it replaces, since `load_state_dict` may keep it as it is."""
+        device = replaced.device if isinstance(replaced, torch.Tensor) and not replaced.is_meta else torch.device("cpu")
+        if (key := (id(saved), device)) not in self._fresh:
+            self._fresh[key] = tensor = torch.empty(saved.shape, dtype=dtype_named(saved.dtype), device=device)
             if saved.bytes:
                 self._reads.append((saved, Box.whole(saved.shape), tensor))
-        return self._fresh[id(saved)]
+        return self._fresh[key]
 
     def _misfit(self, current: object, saved: object, path: str) -> object:
         return self._problem(f"{path} is {_describe(current)}, saved as {_describe(saved)}")

@@ -3,6 +3,7 @@
 import bisect
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -20,10 +21,12 @@ from stoker.checkpoints.save import Save
 from stoker.checkpoints.saving import Job, Outcome
 from stoker.checkpoints.staging import Staging
 from stoker.checkpoints.uploader import Uploader
-from stoker.errors import Failure, InvalidInput, Unavailable, from_os_error
+from stoker.errors import Failure, InvalidInput, from_os_error
 from stoker.torch.group import Group
 from stoker.torch.shards import bytes_between, memory_of
 from stoker.torch.state import Capture, Local
+
+_SPARE_BYTES = 8 * 2**20  # pinned beyond a state, so that one which grows a little is not pinned anew at each save
 
 
 class Notice:
@@ -53,7 +56,7 @@ class Saver:
         self._uploader = Uploader(run.place, self._staging)
         self._slots: dict[tuple[int, torch.dtype, torch.Size], torch.Tensor] = {}
         self._pinned = ExitStack()
-        self._pinned_as: tuple[int, int] | None = None
+        self._pinned_at = self._pinned_bytes = 0
         self._copied = threading.Event()
         self._copied.set()
         self._hook: Any = None
@@ -75,8 +78,9 @@ class Saver:
         except OSError as error:
             raise from_os_error(error, f"get {capture.size:,} bytes of memory to copy the state into") from error
         stepped = capture.stepped() if overlap else set()
-        later = [local for local in capture.locals if local.address in stepped]
-        self._copy([local for local in capture.locals if local.address not in stepped])
+        locals = list(map(_resolved, capture.locals))
+        later = [local for local in locals if local.address in stepped]
+        self._copy([local for local in locals if local.address not in stepped])
         copy_later = self._copy_later(later) if later else None
 
         def upload() -> Outcome:
@@ -139,19 +143,26 @@ class Saver:
         if memory is not self._staging.memory or len(self._slots) > 2 * len(capture.locals):
             self._slots.clear()
         self._staging.touch()  # in bulk, which is quicker than a fault for each page
-        if _cuda_devices(capture.locals):
-            self._pin()
+        if devices := _cuda_devices(capture.locals):
+            self._pin(devices.pop())
 
-    def _pin(self) -> None:
+    def _pin(self, device: torch.device) -> None:
         """Lock the pages, so that a GPU writes straight into them."""
-        wanted = torch.frombuffer(self._staging.memory, dtype=torch.uint8).data_ptr(), self._staging.size
-        if wanted != self._pinned_as:
-            self._pinned.close()
-            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-            if status := int(runtime.cudaHostRegister(*wanted, 1)):  # portable: for every device
-                raise Unavailable(f"cannot pin {wanted[1]:,} bytes (CUDA error {status}); pass staging_bytes=0")
-            self._pinned.callback(lambda kept: runtime.cudaHostUnregister(wanted[0]), self._staging.memory)
-            self._pinned_as = wanted
+        memory = self._staging.memory
+        address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+        if address == self._pinned_at and self._staging.size <= self._pinned_bytes:
+            return
+        self._pinned.close()
+        size = min(self._staging.size + _SPARE_BYTES, len(memory))
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        status = int(runtime.cudaHostRegister(address, size, 1))  # portable: for every device
+        self._pinned_at, self._pinned_bytes = address, size
+        if not status:
+            self._pinned.callback(lambda kept: runtime.cudaHostUnregister(address), memory)
+            return
+        with suppress(RuntimeError):  # CUDA keeps the error for the next kernel, which must not be the script's
+            torch.ones(1, device=device)
+        warnings.warn(f"cannot pin {size:,} bytes (CUDA error {status}), so saves stall for longer", stacklevel=1)
 
     def _slot(self, local: Local) -> torch.Tensor:
         tensor = local.tensor
@@ -200,6 +211,14 @@ class Saver:
                 )
 
         return copy
+
+
+def _resolved(local: Local) -> Local:
+    """PyTorch would conjugate or negate a view from a GPU on the host, without waiting for its copy to arrive."""
+    tensor = local.tensor
+    if tensor.is_cuda and (tensor.is_conj() or tensor.is_neg()):
+        return local._replace(tensor=tensor.resolve_conj().resolve_neg())
+    return local
 
 
 def _version(local: Local) -> int:
