@@ -5,14 +5,23 @@ import itertools
 
 import pytest
 
-from stoker.transport.routes import SILENCE_SECONDS, SLICE_BYTES, Route, for_message, for_slice, soonest, usable
+from stoker.transport.routes import (
+    SILENCE_SECONDS,
+    SLICE_BYTES,
+    Distance,
+    Route,
+    for_message,
+    for_slice,
+    soonest,
+    usable,
+)
 
 GBIT = 125e6
 
 
 class Network:
     def __init__(self, rates, round_trip=0.0002):
-        self.routes = [Route(("", str(number))) for number in range(len(rates))]
+        self.routes = [Route(("", str(number)), Distance()) for number in range(len(rates))]
         self.rates = dict(zip(self.routes, rates, strict=True))
         self.now, self.round_trip = 0.0, round_trip
         self._free = dict.fromkeys(self.routes, 0.0)

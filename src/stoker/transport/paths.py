@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from stoker.errors import StokerError
 from stoker.transport.lane import Ask, Lane, Lanes, Path
-from stoker.transport.routes import PROBE_SECONDS, Route
+from stoker.transport.routes import PROBE_SECONDS, Distance, Route
 from stoker.transport.wire import PING, frame, split_address
 
 _Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -35,6 +35,7 @@ class Paths:
         self.lock = threading.RLock()  # over the routes' loads
         self._sources = sources
         self._routes: dict[str, list[Route]] = {}
+        self._distances: dict[str, Distance] = {}
         self._denied: list[_Network] = []
         self._probes: dict[Route, Lane] = {}  # whoever pops one owns it
 
@@ -42,9 +43,12 @@ class Paths:
         """A denial never cuts a service off: if it covers all its paths, it is ignored."""
         if not (routes := self._routes.get(addresses)):
             paths = zip(itertools.cycle(self._sources or [""]), addresses.split(","))
-            routes = self._routes.setdefault(addresses, [Route(path) for path in dict.fromkeys(paths)])
+            routes = self._routes.setdefault(addresses, [self._route(path) for path in dict.fromkeys(paths)])
             self._judge(routes)
         return [route for route in routes if not route.denied] or routes
+
+    def _route(self, path: Path) -> Route:
+        return Route(path, self._distances.setdefault(split_address(path[1])[0], Distance()))
 
     def deny(self, networks: Sequence[str]) -> None:
         if (denied := list(map(ipaddress.ip_network, networks))) != self._denied:

@@ -10,22 +10,31 @@ SILENCE_SECONDS = 0.02
 _LARGEST_SLICE_BYTES = 2**20
 _SLICE_SECONDS = 0.001  # on a fast path a slice grows to last this long, or the interpreter could not keep up
 _WINDOW_SECONDS = 0.005  # of slices that may queue on a path, beyond two round trips
-_FIRST_PACE = 8e-9  # 1 Gbit/s
+_FIRST_PACE = 4e-8  # one slice in a window, until more is known
 _WEIGHT = 1 / 8  # of the latest slice, in an average
 _OUTLIER = 4  # a slice counts as at most this many times slower than expected: the pause may have been ours
+
+
+class Distance:
+    """The least round trip to a host. Its routes share it, since one that starts in a queue never sees it."""
+
+    seconds = math.inf
+
+    def note(self, seconds: float) -> None:
+        self.seconds = min(self.seconds, seconds)
 
 
 class Route:
     """What is known of one path to one service."""
 
-    def __init__(self, path: tuple[str, str]) -> None:
+    def __init__(self, path: tuple[str, str], distance: Distance) -> None:
         self.path = path
+        self.distance = distance
         self.load = 0  # bytes in flight
         self.pace = _FIRST_PACE  # seconds a byte
         self.denied = False
         self.retired = False
         self.probed = -math.inf
-        self._round_trip = math.inf
         self._latency = 0.0
         self._delivered = -math.inf  # when the latest slice was
 
@@ -34,7 +43,7 @@ class Route:
         return (self.load + size) * self.pace
 
     def has_room(self) -> bool:
-        return self.load * self.pace < _WINDOW_SECONDS + (2 * self._round_trip if self._latency else 0)
+        return self.load * self.pace < _WINDOW_SECONDS + (2 * self.distance.seconds if self._latency else 0)
 
     def is_stale(self, now: float) -> bool:
         return not self.load and now - self._delivered > PROBE_SECONDS
@@ -57,7 +66,7 @@ class Route:
         weight = 1 / 2 if pace < self.pace and sent - self._delivered > PROBE_SECONDS else _WEIGHT  # it was stale
         self.pace += weight * (min(pace, _OUTLIER * self.pace) - self.pace)
         self._latency += _WEIGHT * (min(now - sent, self.silence_seconds) - self._latency)
-        self._round_trip = min(self._round_trip, now - sent)
+        self.distance.note(now - sent)
         self._delivered = max(now, self._delivered)
 
 

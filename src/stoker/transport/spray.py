@@ -97,6 +97,7 @@ class Spray(Exchange):
                 self._doubt_at, self._doubt_seconds = min(self._doubt_at, now + _GRACE_SECONDS), SILENCE_SECONDS
         for lane, ask, kind, body in answers:
             self._routes[lane.path].retired = False
+            self._routes[lane.path].distance.note(now - ask.sent)
             if kind > FAILURE:
                 self._notice(kind, body, now)
             elif ask.number in self._slices and lane in self._slices[ask.number].lanes:
