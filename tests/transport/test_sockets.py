@@ -116,7 +116,8 @@ def test_senders_that_stall_give_up_their_turns(server, monkeypatch):
             connection.sendall(encode_message(Echo("stalled"), b"token", 2**20))
             assert read_message(connection) == frame(GO)
         assert call(server.address, "", send=[bytes(2**20)]) == bytes(2**20)
-        assert connection.recv(1) == b""
+        while message := read_message(connection):
+            assert message == frame(GO)
 
 
 def test_a_silent_service_does_not_hold_up_the_others(server):
@@ -129,3 +130,9 @@ def test_a_silent_service_does_not_hold_up_the_others(server):
 def test_a_cut_or_damaged_reply_is_never_a_result(server, tamper):
     with Proxy(server.address, lambda _, reply: tamper(reply)) as proxy, pytest.raises(Unavailable):
         call(proxy.address, "hello")
+
+
+def test_a_sender_on_a_slow_link_is_told_that_the_service_is_still_there(server):
+    with socket.create_connection(split_address(server.address)) as connection:
+        connection.sendall(encode_message(Echo(""), b"token", 2**20) + bytes(1000))
+        assert [read_message(connection) for _ in range(3)] == [frame(GO)] * 3

@@ -10,8 +10,9 @@ from contextlib import suppress
 from stoker.transport.buffers import BufferPool
 from stoker.transport.service import DIRECT_BYTES, DirectFile, FileRange, OpenFile, read_range
 
-PAUSE_SECONDS = 0.25  # a peer that is silent for this long in the middle of a payload lets others have their turn
-STALLED_SECONDS = 5  # and after this it is dropped
+PAUSE_SECONDS = 0.25
+ASIDE_SECONDS = 1  # a peer that is silent for this long in the middle of a payload lets others have their turn
+STALLED_SECONDS = 10  # and after this it is dropped
 
 _SILENCE_SECONDS = 120  # at any other time, after this
 _DISCARD_BYTES = 64 * 1024
@@ -36,16 +37,19 @@ def prepare(connection: socket.socket) -> None:
         _set_timeout(connection, option, _SILENCE_SECONDS)
 
 
-def receive_payload(connection: socket.socket, target: memoryview, on_pause: Callable[[], None]) -> None:
+def receive_payload(connection: socket.socket, target: memoryview, on_wait: Callable[[float], None]) -> None:
+    """`on_wait` is called every PAUSE_SECONDS, with how long the sender has been silent."""
     _set_timeout(connection, socket.SO_RCVTIMEO, PAUSE_SECONDS)
     silence = 0.0
-    while target:
+    while True:
         try:
             target, silence = _receive_some(connection, target), 0
         except BlockingIOError:
-            on_pause()
             if (silence := silence + PAUSE_SECONDS) >= STALLED_SECONDS:
                 raise
+        if not target:
+            break
+        on_wait(silence)
     _set_timeout(connection, socket.SO_RCVTIMEO, _SILENCE_SECONDS)
 
 

@@ -64,7 +64,7 @@ class Exchange:
         call = self.call
         call.busy, call.limited = kind == BUSY, any(body)
         if kind == GO:
-            call.delay_seconds, call.started = now - self.began, now
+            call.delay_seconds, call.started = call.delay_seconds or now - self.began, now
         elif kind == TAKEN and call.on_taken:
             on_taken, call.on_taken = call.on_taken, None
             on_taken()

@@ -5,15 +5,17 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from stoker.errors import Failure, InvalidInput, StokerError
-from stoker.transport.connection import PAUSE_SECONDS, prepare, receive, receive_payload, send, size_of
+from stoker.transport.connection import ASIDE_SECONDS, PAUSE_SECONDS, prepare, receive, receive_payload, send, size_of
 from stoker.transport.intake import Intake, Turn
 from stoker.transport.lane import leave_bbr
 from stoker.transport.service import NO_PAYLOAD, Gate, Service
 from stoker.transport.transfers import Transfers
 from stoker.transport.wire import (
     BEGIN,
+    GO,
     HEADER_BYTES,
     PING,
     PLAIN,
@@ -49,6 +51,13 @@ def listen(host: str, port: int, *, plane: bool = False) -> socket.socket:
         reason = getattr(error, "strerror", None) or error
         raise InvalidInput(f"cannot listen on {host}:{port}: {reason}; choose another host or port") from error
     return listener
+
+
+def _awaiting(connection: socket.socket, turn: Turn, silence_seconds: float) -> None:
+    """GO again, so that a sender on a crowded link does not take this service for a slow one."""
+    connection.sendall(frame(GO))
+    if silence_seconds >= ASIDE_SECONDS:
+        turn.stand_aside()
 
 
 class Server:
@@ -124,7 +133,7 @@ class Server:
         try:
             intake.wait(connection, request, claims, size, turn)
             if size:
-                receive_payload(connection, payload := intake.buffer(size, turn), turn.stand_aside)
+                receive_payload(connection, payload := intake.buffer(size, turn), partial(_awaiting, connection, turn))
                 if size > SMALL_BYTES:
                     connection.sendall(frame(TAKEN))
             reply, ranges = intake.handle(request, claims, payload)

@@ -44,6 +44,7 @@ _LANES_PER_PATH = 2
 _GRACE_SECONDS = 0.002  # between doubts, so that a service which wakes has time to speak on all its lanes
 _BUSY_SECONDS = 1.0  # longer than a service takes to say again that it is busy
 _END_PATIENCE = 5  # times a slice's, since the answer waits for a sync and each copy costs a connection
+_RESTART_SECONDS = 0.25  # as on one lane, a service that is still receiving is not a slow one
 _PROBE_STEP_SECONDS = 0.002
 
 
@@ -225,6 +226,8 @@ class Spray(Exchange):
             return
         if piece.kind in (PUSH, PULL):
             self._routes[lane.path].delivered(ask.load, ask.sent, now)
+            if piece.kind == PUSH and now - self.call.started > _RESTART_SECONDS:
+                self._notice(GO, b"", now)
             self._counters.raise_to("slowest_slice_us", int((now - piece.first_sent) * 1e6))
         elif self._pushes:
             if self.call.busy:  # GO went to a lane that has died

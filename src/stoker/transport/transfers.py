@@ -18,7 +18,7 @@ from stoker.format.checksum import crc32c
 from stoker.format.limits import check_message_size
 from stoker.format.tokens import Claims
 from stoker.transport.connection import (
-    PAUSE_SECONDS,
+    ASIDE_SECONDS,
     STALLED_SECONDS,
     discard,
     receive,
@@ -148,7 +148,7 @@ class Transfers:
         """Drop the transfers that have gone quiet. One that has ended is kept as long, since its answer may be lost."""
         now = time.monotonic()
         for id, transfer in self._open.copy().items():
-            if now - transfer.touched > PAUSE_SECONDS and transfer.stepping.acquire(blocking=False):
+            if now - transfer.touched > ASIDE_SECONDS and transfer.stepping.acquire(blocking=False):
                 transfer.turn.stand_aside()
                 if now - transfer.touched > STALLED_SECONDS:
                     self._dropped[0].add(id)
@@ -179,7 +179,7 @@ class Transfers:
         with closing(Turn()) as own:  # each copy is received whole first, so that one which stalls holds up no other
             payload = intake.buffer(header.payload_bytes, own) if header.payload_bytes else NO_PAYLOAD
             if payload:
-                receive_payload(connection, payload, own.stand_aside)
+                receive_payload(connection, payload, lambda silence: None)
             if len(self._open) >= _MAX_TRANSFERS:
                 raise Unavailable("it has too many transfers under way")
             transfer = self._open.setdefault(id, _Transfer())
