@@ -11,7 +11,7 @@ from stoker.catalog.context import Context
 from stoker.catalog.messages import HostAddress, ListDenied, ListPlanes, NodeInfo, Planes, SetDenied
 from stoker.catalog.nodes import all_nodes
 from stoker.errors import Conflict, InvalidInput
-from stoker.transport.wire import split_address
+from stoker.transport.wire import hosts_of
 
 
 def parse_network(text: str) -> str:
@@ -24,11 +24,10 @@ def parse_network(text: str) -> str:
 
 def _hosts(node: NodeInfo) -> set[str]:
     """A node of an embedded store has none."""
-    hosts = set()
-    for address in node.address.split(","):
-        with suppress(InvalidInput):
-            hosts.add(split_address(address)[0])
-    return hosts
+    try:
+        return set(hosts_of(node.address))
+    except InvalidInput:
+        return set()
 
 
 def _is_denied(host: str, denied: list[str]) -> bool:

@@ -105,11 +105,8 @@ class Intake:
         if not (claims and (cost := size or request.reply_bytes())):
             return
         check_message_size(cost)  # before it is charged to a rate
-        told = False
 
         def on_busy(limited: bool) -> None:
-            nonlocal told
-            told = True
             turn.notice = busy(limited)
             connection.sendall(turn.notice)
 
@@ -120,8 +117,8 @@ class Intake:
             while not self._payloads.acquire(timeout=NOTICE_SECONDS):
                 on_busy(False)
             turn.append(self._payloads.release)
-        turn.notice = b""
-        if told or large:
+        if turn.notice or large:
+            turn.notice = b""
             connection.sendall(frame(GO))
 
     def handle(self, request: Any, claims: Claims | None, payload: memoryview) -> tuple[Any, Sequence[FileRange]]:
