@@ -1,0 +1,39 @@
+"""All that is needed of a place where data really lives. Keys are relative to its URL."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from stoker.format.extents import OriginExtent
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    validator: str  # changes whenever the bytes do, and is the same from `list`, `stat` and `write`
+    modified: float  # by the origin's clock
+
+
+class Origin(ABC):
+    """Picklable, and safe between threads and after a fork. Every call has a deadline, and raises only StokerError."""
+
+    url: str
+
+    @abstractmethod
+    def list(self, prefix: str = "", after: str = "") -> Iterator[Entry]:
+        """Lazily, in key order. The prefix is any text. An origin that is away raises, and never seems empty."""
+
+    @abstractmethod
+    def stat(self, keys: Sequence[str]) -> Sequence[Entry | None]: ...
+
+    @abstractmethod
+    def read_into(self, ranges: Sequence[tuple[OriginExtent, memoryview]]) -> None:
+        """Fill each target, many at a time. Raises Conflict if an object is gone, or has another validator."""
+
+    @abstractmethod
+    def write(self, key: str, chunks: Iterable[memoryview]) -> Entry:
+        """Stream an object in bounded memory. It appears whole or not at all, and is durable on return."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """One that is missing is no error."""
