@@ -4,13 +4,13 @@ import fcntl
 import hashlib
 import mmap
 import os
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stoker.errors import AccessDenied, Corrupt, from_os_error
+from stoker.client.host_folder import host_folder
+from stoker.errors import Corrupt, from_os_error
 from stoker.format.table import VERSION, Table
 
 _KEPT_BYTES = 16 * 2**30
@@ -23,21 +23,7 @@ def name_for(*parts: object) -> str:
 
 
 def _directory() -> Path:
-    chosen = os.environ.get("STOKER_CACHE")
-    path = Path(os.path.expanduser(chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/stoker"), "indexes")
-    try:
-        if chosen or path.is_absolute():  # a user with no home keeps the ~
-            with suppress(*() if chosen else (OSError,)):
-                path.mkdir(0o700, parents=True, exist_ok=True)
-            if chosen or os.access(path, os.W_OK):
-                return path
-        path = Path(tempfile.gettempdir(), f"stoker-indexes-{os.getuid()}")
-        path.mkdir(0o700, exist_ok=True)
-        if path.lstat().st_uid != os.getuid():
-            raise AccessDenied(f"{path} belongs to another user; set STOKER_CACHE to a folder for indexes")
-    except OSError as error:
-        raise from_os_error(error, f"keep indexes in {path} (STOKER_CACHE names another folder)") from error
-    return path
+    return host_folder("indexes")
 
 
 def _mapped(path: Path) -> Table | None:
