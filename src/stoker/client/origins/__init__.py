@@ -1,1 +1,29 @@
-"""Where a caching bucket's data really lives: S3, Azure, GCS, a directory or another store."""
+"""Where a caching bucket's data really lives: S3, Azure, GCS, a directory or another store.
+
+A URL never holds a secret. Each process takes credentials from its own environment or config file.
+"""
+
+import os
+from urllib.parse import unquote
+
+from stoker.client.origins.base import Entry, Origin
+from stoker.client.origins.folder import FolderOrigin
+from stoker.errors import InvalidInput
+
+__all__ = ["CLOUDS", "Entry", "Origin", "open_origin"]
+
+CLOUDS = "s3://", "az://", "gs://"
+
+
+def open_origin(url: str | os.PathLike[str]) -> Origin:
+    """Contacts nothing. The origin's `url` is the same for every way of writing it."""
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    if isinstance(text, str) and "\0" not in text:
+        if text.startswith("/"):
+            return FolderOrigin(text)
+        if text.startswith("file:///"):
+            return FolderOrigin(unquote(text.removeprefix("file://")))
+    raise InvalidInput(
+        f"{text!r:.200} is no origin; give an absolute directory, or a URL that starts with {', '.join(CLOUDS)} or "
+        "stoker+NAME://"
+    )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from stoker.errors import Conflict
 from stoker.format.extents import OriginExtent
 
 
@@ -37,3 +38,7 @@ class Origin(ABC):
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
         """One that is missing is no error."""
+
+
+def changed(name: str) -> Conflict:
+    return Conflict(f"{name} was changed or deleted at the origin while it was in use; open it again")
