@@ -1,6 +1,7 @@
 """What only a GPU shows: copies that are not over when their call returns, pinned memory, and where a tensor lands."""
 
 import dataclasses
+import gc
 import subprocess
 import sys
 
@@ -367,3 +368,65 @@ def test_a_batch_is_not_overwritten_while_the_gpu_is_behind(rows, workers, pin_m
             sums.append(batch[0].sum())
         checkpointer.save(2, training(0))
     assert torch.stack(sums).tolist() == [50_000 * (16 * n + 6) for n in range(16)]
+
+
+def picture(sample):
+    return {"key": sample["__key__"], "pixels": torch.full((500, 500), sample["data"][0]), "label": sample["data"][0]}
+
+
+def noisy(sample):
+    return picture(sample) | {"label": torch.rand(())}
+
+
+def totals(loader, epochs=3):
+    """The GPU is behind throughout, each epoch has its own stream, and each batch is spoilt once it has been used."""
+    seen = []
+    for _ in range(epochs):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for batch in loader:
+                torch.cuda._sleep(5_000_000)
+                seen.append((batch["key"], batch["pixels"].sum((1, 2)), batch["label"].clone()))
+                batch["pixels"].zero_()
+    torch.cuda.synchronize()
+    return [(keys, sums.tolist(), labels.tolist()) for keys, sums, labels in seen]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("transform", "budget"), [(picture, 2**30), (picture, 2**26), (noisy, 2**20), (noisy, 2**13)])
+def test_samples_kept_on_the_gpu_change_no_batch(rows, workers, transform, budget):
+    rows.transform, options = transform, {"device": "cuda", "num_workers": workers}
+    expected = totals(Loader(rows, 4, **options))
+    loader = Loader(rows, 4, device_cache_bytes=budget, repeatable_transform=transform is picture, **options)
+    assert totals(loader) == expected
+    assert loader.device_cache.hits == 2 * len(loader.device_cache) >= 60
+    gc.collect()
+    held = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    loader.device_cache.release()
+    assert 0 < held - torch.cuda.memory_stats()["requested_bytes.all.current"] <= budget
+
+
+def test_kept_tensors_are_not_copied_to_the_gpu_again(rows):
+    rows.transform = picture
+    loader = Loader(rows, 4, device="cuda", device_cache_bytes=2**30, repeatable_transform=True)
+    copies = []
+    for _ in range(2):
+        with torch.profiler.profile(acc_events=True) as profile:
+            assert all(batch["pixels"].is_cuda for batch in loader)
+            torch.cuda.synchronize()
+        copies.append(sum("Memcpy HtoD" in event.name for event in profile.events()))
+    assert copies[0] >= 16 and copies[1] == 0
+
+
+def test_a_gpu_that_runs_out_of_memory_costs_only_time(rows):
+    rows.transform = picture
+    expected = [batch["pixels"].sum().item() for batch in Loader(rows, 4, shuffle=False)] * 2
+    loader = Loader(rows, 4, shuffle=False, device="cuda", device_cache_bytes=2**30, repeatable_transform=True)
+    gc.collect()
+    torch.cuda.empty_cache()
+    failures = torch.cuda.memory_stats().get("num_ooms", 0)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**27) / torch.cuda.mem_get_info()[1])
+    try:
+        assert [batch["pixels"].sum().item() for _ in range(2) for batch in loader] == expected
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > failures and len(loader.device_cache) < 64

@@ -30,28 +30,36 @@ def map_tensors(batch: Any, change: Callable[[Any], Any]) -> Any:
     return batch
 
 
-def _is_dense(value: object) -> bool:
+def is_dense(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
 
 
 def pinned(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value.pin_memory() if hasattr(value, "pin_memory") else value
-    if not (_is_dense(value) and value.is_cpu):
+    if not (is_dense(value) and value.is_cpu):
         return value
     return (value.contiguous() if 0 in value.stride() else value).pin_memory()  # which refuses an expanded view
 
 
-def one_ahead(batches: Iterator[tuple[T, Any]], device: torch.device) -> Generator[tuple[T, Any]]:
+def one_ahead(
+    batches: Iterator[tuple[T, Any]], device: torch.device, make_room: Callable[[], bool] = bool
+) -> Generator[tuple[T, Any]]:
     """Start each batch's copy before the one before it is handed out. On CUDA it has a stream of its own.
 
-    Only dense tensors go ahead, since only they can be handed from one stream to another.
+    Only dense tensors go ahead, since only they can be handed from one stream to another. If memory runs out,
+    `make_room` says whether it has freed some.
     """
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
     device = stream.device if stream else device  # with its index
 
     def send(value: Any) -> Any:
-        return value.to(device, non_blocking=stream is not None) if _is_dense(value) else value
+        try:
+            return value.to(device, non_blocking=stream is not None) if is_dense(value) else value
+        except torch.OutOfMemoryError:
+            if not make_room():
+                raise
+        return send(value)
 
     def start() -> tuple[T, Any, Any] | None:
         if (item := next(batches, None)) is None:
@@ -60,7 +68,7 @@ def one_ahead(batches: Iterator[tuple[T, Any]], device: torch.device) -> Generat
             return item[0], map_tensors(item[1], send), stream.record_event() if stream else None
 
     def hand_over(value: Any) -> Any:
-        if not _is_dense(value):
+        if not is_dense(value):
             return value.to(device) if hasattr(value, "to") else value
         if stream:
             value.record_stream(torch.cuda.current_stream(device))  # or its memory could be reused too soon

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.distributed as dist
@@ -16,13 +16,15 @@ from stoker.datasets.loader import READ_AHEAD_BYTES
 from stoker.datasets.order import Shuffle
 from stoker.datasets.schedule import Slot
 from stoker.errors import InvalidInput
+from stoker.torch.device_cache import DeviceCache
 from stoker.torch.devices import map_tensors, one_ahead, pinned
+from stoker.torch.kept_samples import tier_for
 from stoker.torch.ranks import agree, in_group, ranks_of_mesh
 
 _MOST_PREFETCHED = 4  # for each worker; they lie in /dev/shm, which containers keep small
 
 
-class _Batches(Batches, torch.utils.data.Dataset[Any]):
+class _Batches(Batches):
     def _collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)
 
@@ -56,6 +58,9 @@ class Loader(datasets.Loader):
     The state counts the samples that have been handed out, not those read ahead, and is the same on every rank.
     With `micro_batch_size` it moves only when a global batch is complete. Ranks default to the world group.
     Tensors are pinned if CUDA is in use, and with `device` they are copied there a step ahead.
+
+    With `device_cache_bytes`, so much of the device's memory keeps samples for later epochs, which changes no batch.
+    `repeatable_transform` promises that a sample is always transformed to the same, so that the result can be kept.
     """
 
     batch_sampler = None  # Lightning asks for it wherever there is a `sampler`
@@ -75,6 +80,8 @@ class Loader(datasets.Loader):
         *,
         mesh: Any = None,
         device: torch.device | str | int | None = None,
+        device_cache_bytes: int = 0,
+        repeatable_transform: bool = False,
         pin_memory: bool = True,
         read_ahead_bytes: int = READ_AHEAD_BYTES,
     ) -> None:
@@ -92,6 +99,12 @@ class Loader(datasets.Loader):
                 raise RuntimeError("there is no GPU")
         except (RuntimeError, TypeError) as error:
             raise InvalidInput(f"cannot use the device {device!r} ({error!s:.120}); name one that is there") from error
+        self.device_cache: DeviceCache | None = None
+        self._repeatable = bool(repeatable_transform)
+        if budget_bytes := whole_number(device_cache_bytes, "device_cache_bytes", 0):
+            if self._device is None or self._device.type == "meta":
+                raise InvalidInput("device_cache_bytes needs a device with memory; pass one, such as device='cuda'")
+            self.device_cache = DeviceCache(self._device, budget_bytes)
         super().__init__(
             *(dataset, global_batch_size, micro_batch_size, seed, shuffle, drop_last),
             dp_rank=dp_rank,
@@ -115,26 +128,32 @@ class Loader(datasets.Loader):
         return self._given_ranks or self._world or (0, 1)
 
     def _load(self, slots: Iterator[Slot]) -> Generator[tuple[Slot, Any]]:
-        batches = _Batches(self.dataset, self._shuffle, self._seed, self._collate_fn)
+        batches: Batches = _Batches(self.dataset, self._shuffle, self._seed, self._collate_fn)
+        tier = None
+        if (cache := self.device_cache) is not None:
+            batches = tier = tier_for(batches, cache, repeatable=self._repeatable)
+            slots = tier.errands(slots, in_workers=bool(self._num_workers))
         on_cuda = self._device is not None and self._device.type == "cuda"
         pins = self._pin_memory and (on_cuda or torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
         with closing(
             self._in_workers(batches, slots, pins) if self._num_workers else self._here(batches, slots, pins)
         ) as made:
-            yield from made if self._device is None or self._device.type == "cpu" else one_ahead(made, self._device)
+            if self._device is not None and self._device.type != "cpu":
+                made = one_ahead(made, self._device, bool if cache is None else cache.release)
+            yield from tier.completed(made) if tier else made
 
-    def _here(self, batches: _Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
+    def _here(self, batches: Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
         with closing(self._read_ahead(batches, slots)) as made:
             for slot, batch in made:
                 yield slot, map_tensors(batch, pinned) if pins else batch
 
-    def _in_workers(self, batches: _Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
+    def _in_workers(self, batches: Batches, slots: Iterator[Slot], pins: bool) -> Generator[tuple[Slot, Any]]:
         sample_bytes = max(part._samples.summary.bytes // len(part) for part in self.dataset._parts)
         batch_bytes = sample_bytes * (self._micro_batch_size or self._batching.size // self._ranks()[1])
         fitting = self._read_ahead_bytes // max(batch_bytes * self._num_workers, 1)
         wrap: Callable[[Any], Any] = _ToPin if pins else _as_it_is
         loader = DataLoader(
-            batches,
+            cast(Any, batches),
             batch_size=None,
             sampler=slots,
             collate_fn=wrap,
