@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from stoker import AccessDenied, Conflict, InvalidInput, NotFound, OutcomeUnknown, Unavailable
-from stoker.checkpoints.places import cloud, cloud_client, open_place
+from stoker.checkpoints.places import open_place
 from stoker.checkpoints.places.base import Change
+from stoker.client.origins import cloud, cloud_client
 from stoker.torch import Checkpointer
 from tests.support.clouds import ACCOUNT, CLOUDS, SECRET, Cutter, Minio
 from tests.support.stores import MiB, noise

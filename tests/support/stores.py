@@ -133,3 +133,11 @@ class Cluster:
             eventually(lambda number=number: self.freeze(f"node {number}"))
             shutil.rmtree(self.path / "nodes" / str(number))
             self.kill(f"node {number}")
+
+
+def name_store(name, location, **key):
+    """Add a store to the config file, which conftest.py has put in the test's own folder."""
+    (path := Path(os.environ["XDG_CONFIG_HOME"], "stoker", "config.toml")).parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        settings = {"location": location} | key
+        print(f"[stores.{name}]", *(f'{field} = "{value}"' for field, value in settings.items()), sep="\n", file=file)

@@ -64,9 +64,9 @@ class ProcessLocal(Generic[T]):
 class Workers:
     """A few threads for big transfers."""
 
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(_WORKERS, "stoker-transfer")
-        self._room = threading.Semaphore(_WORKERS + _QUEUED_TASKS)
+    def __init__(self, threads: int = _WORKERS) -> None:
+        self._executor = ThreadPoolExecutor(threads, "stoker-transfer")
+        self._room = threading.Semaphore(threads + _QUEUED_TASKS)
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         """Start a task, first waiting until there is room for it."""

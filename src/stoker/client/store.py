@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from stoker.catalog import messages
 from stoker.catalog.messages import Policy as Policy
@@ -45,12 +45,12 @@ def connect(
     return Store(connection)
 
 
-def connect_existing(location: str | os.PathLike[str] | None = None, *, timeout_seconds: float = 30) -> "Store":
+def connect_existing(location: str | os.PathLike[str] | None = None, **options: Any) -> "Store":
     """For checks and backups, which would pass on the empty store that a mistyped path would make."""
     text = os.path.expanduser(location or default_location())
     if "://" not in text and not (os.path.lexists(text) and (not os.path.isdir(text) or os.listdir(text))):
         raise NotFound(f"there is no store in {text}; check STOKER_STORE")
-    return connect(location, timeout_seconds=timeout_seconds)
+    return connect(location, **options)
 
 
 class Store:

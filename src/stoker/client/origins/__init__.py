@@ -6,9 +6,10 @@ A URL never holds a secret. Each process takes credentials from its own environm
 import os
 from urllib.parse import unquote
 
+from stoker.client.named_stores import NAMED
 from stoker.client.origins.base import Entry, Origin
 from stoker.client.origins.folder import FolderOrigin
-from stoker.errors import InvalidInput
+from stoker.errors import InvalidInput, missing_extra
 
 __all__ = ["CLOUDS", "Entry", "Origin", "open_origin"]
 
@@ -19,6 +20,16 @@ def open_origin(url: str | os.PathLike[str]) -> Origin:
     """Contacts nothing. The origin's `url` is the same for every way of writing it."""
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if isinstance(text, str) and "\0" not in text:
+        if text.startswith(CLOUDS):
+            try:
+                from stoker.client.origins.cloud import CloudOrigin
+            except ModuleNotFoundError as error:
+                raise missing_extra(error, "cloud") from error
+            return CloudOrigin(text)
+        if text.startswith(NAMED):
+            from stoker.client.origins.store import StoreOrigin  # only now, since a store's buckets import this
+
+            return StoreOrigin(text)
         if text.startswith("/"):
             return FolderOrigin(text)
         if text.startswith("file:///"):

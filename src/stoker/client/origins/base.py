@@ -12,7 +12,7 @@ class Entry(NamedTuple):
     key: str
     size: int
     validator: str  # changes whenever the bytes do, and is the same from `list`, `stat` and `write`
-    modified: float  # by the origin's clock
+    modified: float  # by the origin's clock; from `write`, perhaps by this host's
 
 
 class Origin(ABC):
@@ -22,7 +22,10 @@ class Origin(ABC):
 
     @abstractmethod
     def list(self, prefix: str = "", after: str = "") -> Iterator[Entry]:
-        """Lazily, in key order. The prefix is any text. An origin that is away raises, and never seems empty."""
+        """Lazily, in key order. The prefix is any text. An origin that is away raises, and never seems empty.
+
+        A cloud's folder markers are not listed. An object that cannot be read by its key is left out with a warning.
+        """
 
     @abstractmethod
     def stat(self, keys: Sequence[str]) -> Sequence[Entry | None]: ...

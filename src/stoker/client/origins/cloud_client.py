@@ -9,10 +9,11 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
 
 import obstore
 
-from stoker.checkpoints.places.cloud_errors import is_foreign
+from stoker.client.origins.cloud_errors import is_foreign
 from stoker.client.process import ProcessLocal, is_forked
 from stoker.errors import AccessDenied, InvalidInput
 
@@ -42,7 +43,21 @@ def client_for(scheme: str, bucket: str, retry_seconds: float) -> Client:
     return _client(api, scheme, bucket, retry_seconds, settings)
 
 
-@functools.cache  # places share connections, and a forked child never closes its parent's
+def s3_listing_url(client: Client, bucket: str, query: dict[str, str]) -> str:
+    """A signed request for a page of a listing. obstore signs only objects' URLs, but takes any endpoint for their
+    start: so the query goes in the endpoint, and the object's path becomes the value of a parameter that S3 ignores."""
+    config = {name: value for name, value in _s3().items() if value}
+    home = config.get("endpoint") or f"https://s3.{config.get('region', 'us-east-1')}.amazonaws.com"
+    if not (config.get("endpoint") and _is_set("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")):
+        home += f"/{bucket}"
+    url = f"{home}?{urlencode(query, quote_via=quote)}"
+    if _is_set("AWS_SKIP_SIGNATURE"):
+        return url
+    config |= {"endpoint": f"{url}&x-stoker=", "virtual_hosted_style_request": True}
+    return str(client.api.sign(client.api._store.S3Store(bucket, **config), "GET", "list", _LONGEST_REQUEST))
+
+
+@functools.cache  # origins share connections, and a forked child never closes its parent's
 def _client(api: Any, scheme: str, bucket: str, retry_seconds: float, settings: object) -> Client:
     kind, options = {"s3": ("S3Store", _s3), "az": ("AzureStore", _azure), "gs": ("GCSStore", _google)}[scheme]
     config = {name: value for name, value in options().items() if value}
@@ -146,6 +161,10 @@ def _google() -> dict[str, Any]:
 
 def _variable(*names: str) -> str:
     return next(filter(None, map(os.environ.get, names)), "")
+
+
+def _is_set(name: str) -> bool:
+    return _variable(name).lower() in ("1", "true", "on", "yes", "y")
 
 
 def _unused_obstore() -> Any:

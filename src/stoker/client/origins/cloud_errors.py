@@ -24,6 +24,22 @@ _ENDPOINTS = {"s3": "AWS_ENDPOINT_URL and AWS_REGION", "az": "the account's name
 _FULL = "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"
 
 
+class NoBucket(NotFound):
+    """Not just the object is missing."""
+
+
+class CutShort(Unavailable):
+    """A reply began, but did not end."""
+
+
+class RangeIgnored(InvalidInput):
+    """A request for a range was answered with the whole object."""
+
+
+class OddKey(InvalidInput):
+    """A page of a listing has a key that obstore cannot name."""
+
+
 def is_foreign(error: BaseException) -> bool:
     """By name, since a forked child has classes of its own. Rust's panics are not Exceptions."""
     return isinstance(error, FileNotFoundError) or type(error).__module__ in ("obstore.exceptions", "pyo3_runtime")
@@ -38,13 +54,17 @@ def translated(error: BaseException, scheme: str, doing: str, *, decides: bool) 
     said = f"{code}: {html.unescape(_found(r'<Message>([^<]*)', text)).partition(chr(10))[0]}" if code else text
     cause = f"cannot {doing}: {' '.join(said.split()).rstrip('.: '):.400}"
     if code in ("NoSuchBucket", "ContainerNotFound"):
-        return NotFound(f"{cause}; create the bucket, or check the URL and {_ENDPOINTS[scheme]}")
+        return NoBucket(f"{cause}; create the bucket, or check the URL and {_ENDPOINTS[scheme]}")
     if kind == "FileNotFoundError" or status == 404:
         return NotFound(f"{cause}; check the URL")
-    if kind in ("AlreadyExistsError", "PreconditionError"):
+    if kind in ("AlreadyExistsError", "PreconditionError") or status == 412:
         return Conflict(f"{cause}; another writer came first, so try again")
     if status == 416 or re.search(r'object was only \d+ bytes|"bytes 0--1/0"', text):
         return Corrupt(f"cannot {doing}: it is cut short; copy it again")
+    if "non-partial response" in text:
+        return RangeIgnored(f"cannot {doing}: the server ignores Range; use one that serves ranges, with no proxy")
+    if re.search(r"empty path segment|illegal character sequence", text):
+        return OddKey(f"{cause}; rename that object, or name a folder that does not hold it")
     if status == 507 or code in _FULL:
         return NoSpace(f"{cause}; free some space there, or raise the quota")
     if code in ("AuthorizationHeaderMalformed", "PermanentRedirect") or "redirect without LOCATION" in text:

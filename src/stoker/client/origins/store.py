@@ -1,0 +1,76 @@
+"""A bucket of another Stoker store as an origin. An object's validator is its version."""
+
+import builtins
+from collections.abc import Iterable, Iterator, Sequence
+
+from stoker.client.bucket import Bucket
+from stoker.client.named_stores import NAMED, named_store, parse_named
+from stoker.client.origins.base import Entry, Origin, changed
+from stoker.client.process import ProcessLocal
+from stoker.client.store import connect_existing, view_of
+from stoker.client.urls import SCHEME
+from stoker.client.view import View
+from stoker.errors import Corrupt, InvalidInput, NotFound
+from stoker.format.extents import OriginExtent
+from stoker.format.plan import ObjectInfo
+
+_DELETES = 10_000  # in one commit
+
+
+class StoreOrigin(Origin):
+    def __init__(self, url: str) -> None:
+        self._store, self._location = parse_named(url)
+        self._prefix = self._location.folder
+        within = str(self._location.with_key(self._prefix)).removeprefix(SCHEME).removesuffix("/")
+        self.url = f"{NAMED}{self._store}://{within}{'/' * within.endswith('/')}"
+        self._views: ProcessLocal[View] = ProcessLocal()  # so that a pickle holds no key
+
+    def list(self, prefix: str = "", after: str = "") -> Iterator[Entry]:
+        # An object whose key is the prefix itself would have no key here.
+        yield from map(self._entry, self._view().list(self._prefix + prefix, after=self._prefix + after))
+
+    def stat(self, keys: Sequence[str]) -> Sequence[Entry | None]:
+        infos = self._view()._look_up([self._prefix + key for key in keys])
+        return [self._entry(info) if info else None for info in infos]
+
+    def read_into(self, ranges: Sequence[tuple[OriginExtent, memoryview]]) -> None:
+        try:
+            self._view()._read_into([(self._prefix + extent.key, extent.offset, target) for extent, target in ranges])
+        except (NotFound, Corrupt):
+            self._check_unchanged(ranges)
+            raise
+        self._check_unchanged(ranges)  # a version never comes back, so one that stands now stood all along
+
+    def write(self, key: str, chunks: Iterable[memoryview]) -> Entry:
+        with self._bucket().open(self._prefix + key, "wb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+            return self._entry(file.commit())
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for at in range(0, len(keys), _DELETES):
+            with self._bucket().transaction() as transaction:
+                for key in keys[at : at + _DELETES]:
+                    transaction.delete(self._prefix + key)
+
+    def _check_unchanged(self, ranges: Sequence[tuple[OriginExtent, memoryview]]) -> None:
+        wanted = builtins.list({(extent.key, extent.validator) for extent, _ in ranges})
+        for (key, validator), entry in zip(wanted, self.stat([key for key, _ in wanted]), strict=True):
+            if entry is None or entry.validator != validator:
+                raise changed(f"{self.url}/{key}")
+
+    def _entry(self, info: ObjectInfo) -> Entry:
+        return Entry(info.key.removeprefix(self._prefix), info.size, info.version, info.modified)
+
+    def _bucket(self) -> Bucket:
+        if not isinstance(view := self._view(), Bucket):
+            raise InvalidInput(f"{self.url} is a snapshot, which cannot change; name the bucket itself")
+        return view
+
+    def _view(self) -> View:
+        return self._views.get(self._open)
+
+    def _open(self) -> View:
+        named = named_store(self._store)
+        store = connect_existing(named.location, access_key=named.access_key, secret_key=named.secret_key)
+        return view_of(store, self._location)
