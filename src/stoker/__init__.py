@@ -18,6 +18,7 @@ from stoker.errors import (
 if TYPE_CHECKING:
     from stoker.client.bucket import Bucket
     from stoker.client.history import Change
+    from stoker.client.prefetch import Prefetch
     from stoker.client.store import Store, connect
     from stoker.client.transaction import Transaction
     from stoker.client.upload import Upload
@@ -29,6 +30,7 @@ _MODULES = {
     "Bucket": "client.bucket",
     "Change": "client.history",
     "ObjectInfo": "format.plan",
+    "Prefetch": "client.prefetch",
     "Prefix": "client.view",
     "Store": "client.store",
     "Transaction": "client.transaction",
@@ -49,6 +51,7 @@ __all__ = [
     "NotFound",
     "ObjectInfo",
     "OutcomeUnknown",
+    "Prefetch",
     "Prefix",
     "StokerError",
     "Store",

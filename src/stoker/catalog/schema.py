@@ -191,4 +191,15 @@ MIGRATIONS = [
         network TEXT PRIMARY KEY      -- a CIDR
     );
     """,
+    """
+    CREATE TABLE caches (                                              -- see caches.py
+        access_key TEXT NOT NULL,
+        id BLOB NOT NULL,
+        reach TEXT NOT NULL,          -- its host, if it listens on loopback
+        address TEXT NOT NULL,
+        seen DOUBLE PRECISION NOT NULL,
+        beat BLOB NOT NULL,
+        PRIMARY KEY (access_key, id)
+    );
+    """,
 ]

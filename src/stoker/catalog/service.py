@@ -14,6 +14,8 @@ import msgspec
 from stoker.catalog import (
     backups,
     buckets,
+    cache_messages,
+    caches,
     chunks,
     collection,
     commits,
@@ -81,6 +83,9 @@ _ROUTES: dict[type, tuple[Callable[[Context, Any], Any], Right | None, Literal["
     messages.GiveUp: (chunks.give_up, Right.WRITE, "writes"),
     messages.CreateUpload: (uploads.create_upload, Right.WRITE, "writes"),
     messages.CommitGroup: (commits.commit_group, Right.WRITE, "writes"),
+    cache_messages.CacheBeat: (caches.cache_beat, Right.MEMBER, "writes"),
+    cache_messages.ListCaches: (caches.list_caches, Right.MEMBER, "reads"),
+    cache_messages.GetPublicKey: (caches.get_public_key, Right.MEMBER, "reads"),
     keeper_messages.Collect: (collection.collect, Right.ADMIN, "writes"),
     keeper_messages.GetGarbage: (garbage.get_garbage, Right.ADMIN, "reads"),
     keeper_messages.GetWarrants: (chunks.get_warrants, Right.ADMIN, "reads"),

@@ -6,17 +6,27 @@ import sys
 
 import click
 
-from stoker.cli import backups, buckets, checkpoints, datasets, objects, planes, snapshots, stores, traffic, upkeep
+from stoker.cli import (
+    backups,
+    buckets,
+    caches,
+    checkpoints,
+    datasets,
+    objects,
+    planes,
+    snapshots,
+    stores,
+    traffic,
+    upkeep,
+)
 from stoker.cli.output import say
 from stoker.errors import MissingExtra, StokerError, from_os_error
 
+_MODULES = stores, buckets, objects, snapshots, datasets, checkpoints, caches, traffic, planes, upkeep, backups
+
 
 @click.group(
-    commands=[
-        command
-        for module in (stores, buckets, objects, snapshots, datasets, checkpoints, traffic, planes, upkeep, backups)
-        for command in module.COMMANDS
-    ],
+    commands=[command for module in _MODULES for command in module.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="stoker")

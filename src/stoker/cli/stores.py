@@ -1,21 +1,19 @@
 """Commands about a whole store: serve, keeper, status, bench."""
 
-import logging
 import math
 import os
 import re
 import shlex
-import signal
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from stoker.cli.options import bytes_per_second, seconds
 from stoker.cli.output import counted, json_option, say, say_json, say_json_list, say_table, size
+from stoker.cli.running import exit_on_signals, wait_for_ever
 from stoker.client.collection import GRACE_SECONDS
 from stoker.client.store import connect
 from stoker.errors import InvalidInput, NotFound
@@ -58,25 +56,6 @@ def _weights(context: click.Context, option: click.Parameter, text: str) -> dict
     return dict(zip(WEIGHTS, map(float, text.split(":")), strict=True))
 
 
-def _exit_on_signals() -> None:
-    def stop(number: int, frame: object) -> None:
-        for name in stops:
-            signal.signal(name, signal.SIG_IGN)
-        sys.exit(0)
-
-    logging.basicConfig(format="stoker: %(message)s")
-    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
-    stops = [signal.SIGTERM, signal.SIGINT, *hang_up]
-    for name in stops:
-        signal.signal(name, stop)
-
-
-def _wait_for_ever() -> NoReturn:
-    sys.stdout.flush()
-    while True:
-        time.sleep(1)  # not signal.pause(), which would miss a signal that another thread received
-
-
 @click.command()
 @click.argument("directory", type=click.Path(path_type=Path))
 @click.option("--nodes", type=click.IntRange(1, 256), help="How many nodes. [default: as many as it has, or 1]")
@@ -116,14 +95,14 @@ def serve(
     """
     from stoker.deploy.supervisor import Supervisor
 
-    _exit_on_signals()
+    exit_on_signals()
     planes = [host.strip().strip("[]") for some in hosts for host in some.split(",")]
     if not all(planes):
         raise InvalidInput("--host is empty; give an address, or 0.0.0.0 for all of this host's")
     with Supervisor(directory, nodes, planes, port, weights, None if no_keeper else Settings(**settings)) as supervisor:
         say(f"serving {supervisor.directory.path} at {supervisor.location} with {counted(supervisor.nodes, 'node')}")
         say(f"to use it: source {shlex.quote(str(supervisor.directory.path / 'env'))}")
-        _wait_for_ever()
+        wait_for_ever()
 
 
 @click.command()
@@ -133,7 +112,7 @@ def keeper(**settings: Any) -> None:
     from stoker.keeper.service import Keeper
     from stoker.keeper.site import local_directory
 
-    _exit_on_signals()
+    exit_on_signals()
     store, chosen = connect(), Settings(**settings)
     try:
         directory = local_directory(store) if chosen.backup_seconds else None
@@ -141,7 +120,7 @@ def keeper(**settings: Any) -> None:
         raise NotFound(f"{error}, or add --backup-every off") from None
     Keeper(store, chosen, directory).start()
     say(f"keeping {store.location}")
-    _wait_for_ever()
+    wait_for_ever()
 
 
 @click.command()

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from stoker.catalog.messages import Grant, OpenBucket
+from stoker.client.cache.reader import Cache
 from stoker.client.collection import Share
 from stoker.client.misses import Misses
 from stoker.client.nodes import Nodes
@@ -16,11 +17,20 @@ R = TypeVar("R")
 class Access:
     """Follows the bucket's name: if the bucket is deleted and made again, the next token is for the new one."""
 
-    def __init__(self, session: Session, nodes: Nodes, name: str, opening: Request[Grant] | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        nodes: Nodes,
+        name: str,
+        opening: Request[Grant] | None = None,
+        lent: Grant | None = None,
+    ) -> None:
+        """With `lent` it acts for another process, for as long as that one's token lasts."""
         self.session = session
         self.nodes = nodes
         self.name = name
-        self.token = token = Token(lambda within_seconds: session.call(opening or OpenBucket(name), within_seconds))
+        self.token = token = Token(lambda seconds: lent or session.call(opening or OpenBucket(name), seconds))
+        self.cache: Cache = session.cache
         self.turns = Turns(session.line)
         self.hedges = session.hedges and not opening  # the keeper is in no hurry
         self.share = Share(session, nodes)

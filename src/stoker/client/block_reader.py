@@ -21,15 +21,24 @@ _SCRATCH_BYTES = 4 * 2**20
 _NO_BYTES = memoryview(b"")
 
 
-def read_spans(access: Access, spans: Sequence[Span], *, verify: bool, fresh: bool = False) -> dict[bytes, StokerError]:
+def read_spans(
+    access: Access,
+    spans: Sequence[Span],
+    *,
+    verify: bool,
+    fresh: bool = False,
+    cached: bool = False,
+    tables: dict[bytes, bytes] | None = None,
+) -> dict[bytes, StokerError]:
     """Fill the spans. Returns, by block, why any could not be: Unavailable may pass, and Corrupt will not.
 
-    `fresh` reads around the nodes' caches, and takes nothing from a chunk that has the wrong length.
+    `fresh` reads around the nodes' caches, and takes nothing from a chunk that has the wrong length. `cached`
+    takes what it can from the hosts' caches. With `verify`, each block's table of CRCs is put in `tables`.
     """
     if moved := access.misses.moved:
         spans = [(moved.get(layout, layout), offset, target) for layout, offset, target in spans]
     if len(spans) == 1:
-        return _Batch(access, verify, fresh).read(spans)
+        return _Batch(access, verify, fresh, tables).read(spans, cached)
     batches = []
     overhead = 2 * PAGE_BYTES if verify else 1024
     first = size = 0
@@ -38,7 +47,7 @@ def read_spans(access: Access, spans: Sequence[Span], *, verify: bool, fresh: bo
         size += len(target) + overhead
         blocks.add(layout.block)
         if size >= _BATCH_BYTES or len(blocks) == _BATCH_BLOCKS or at == len(spans):
-            batches.append(partial(_Batch(access, verify, fresh).read, spans[first:at]))
+            batches.append(partial(_Batch(access, verify, fresh, tables).read, spans[first:at], cached))
             first, size, blocks = at, 0, set()
     if len(batches) == 1:
         return batches[0]()
@@ -55,17 +64,23 @@ def _in_trouble(pieces: list[Piece]) -> dict[tuple[bytes, int], list[Piece]]:
 
 
 class _Batch:
-    def __init__(self, access: Access, verify: bool, fresh: bool = False) -> None:
+    def __init__(
+        self, access: Access, verify: bool, fresh: bool = False, tables: dict[bytes, bytes] | None = None
+    ) -> None:
         self._access = access
         self._verify = verify
         self._fresh = fresh
-        self._tables: dict[bytes, bytes] = {}
+        self._tables = {} if tables is None else tables
         self._borrowed: list[memoryview] = []
         self._spare = _NO_BYTES
 
-    def read(self, spans: Sequence[Span]) -> dict[bytes, StokerError]:
+    def read(self, spans: Sequence[Span], cached: bool = False) -> dict[bytes, StokerError]:
         edges: list[tuple[memoryview, memoryview]] = []
-        failures = self._read(split_spans(list(self._whole_pages(spans, edges)) if self._verify else spans))
+        if self._verify:
+            spans = list(self._whole_pages(spans, edges))
+        if cached and self._access.cache.may_be_there():
+            spans = self._access.cache.read(self._access, spans, self._tables if self._verify else None)
+        failures = self._read(split_spans(spans)) if spans else {}
         for target, source in edges:
             target[:] = source
         for buffer in self._borrowed:

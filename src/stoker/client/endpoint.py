@@ -64,6 +64,7 @@ class Config:
     key: Key | None  # None takes a directory's own
     timeout_seconds: float
     hedging: bool = True
+    cache: bool = True  # whether to read through this host's, if there is one
 
     @classmethod
     def resolve(

@@ -141,7 +141,7 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
 def read_stored(access: Access, spans: list[Span], framed: list[Framed], *, verify: bool) -> dict[bytes, StokerError]:
     """Fill spans, and decode frames into their targets. They share their requests to the nodes."""
     if not framed:
-        return read_spans(access, spans, verify=verify)
+        return read_spans(access, spans, verify=verify, cached=True)
     from stoker.format.frames import decode_frames  # its libraries would slow every first use
 
     failures: dict[bytes, StokerError] = {}
@@ -152,7 +152,7 @@ def read_stored(access: Access, spans: list[Span], framed: list[Framed], *, veri
         with this_process().buffers.borrow(offsets[batch[-1] + 1] - base) as scratch:
             parts = [(*framed[n], scratch[offsets[n] - base : offsets[n + 1] - base]) for n in batch]
             frames = [(layout, extent.offset, stored) for extent, layout, _, stored in parts]
-            failures |= read_spans(access, frames if base else spans + frames, verify=verify)
+            failures |= read_spans(access, frames if base else spans + frames, verify=verify, cached=True)
             for extent, _, target, stored in parts:
                 try:
                     if extent.block not in failures:

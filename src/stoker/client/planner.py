@@ -5,6 +5,7 @@ layouts are only hints, so a reader that misses asks for the version again.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import cast
 
 from stoker.catalog.messages import MAX_BATCH_KEYS, GetPlanPage, GetPlans, Plans
 from stoker.client.access import Access
@@ -23,7 +24,12 @@ class VersionGone(NotFound):
     """The version was replaced or deleted, and collected, after it was planned."""
 
 
-class _Cache:
+def own_layouts(planned: Planned) -> dict[bytes, Layout]:
+    plan, layouts = planned
+    return {block: layouts[block] for extent in plan.extents if (block := getattr(extent, "block", b"")) in layouts}
+
+
+class PlanCache:
     """Two generations. What has not been used by the time the young one fills up is dropped with the old."""
 
     def __init__(self) -> None:
@@ -35,11 +41,7 @@ class _Cache:
         if planned := self._young.get(name):
             return planned
         if planned := self._old.pop(name, None):
-            plan, layouts = planned
-            own = {
-                block: layouts[block] for extent in plan.extents if (block := getattr(extent, "block", b"")) in layouts
-            }
-            self.add([(name, plan)], own)
+            self.add([(name, planned[0])], own_layouts(planned))
         return planned
 
     def add(self, plans: Iterable[tuple[Hashable, Plan]], layouts: dict[bytes, Layout]) -> None:
@@ -51,7 +53,7 @@ class _Cache:
             self._young_bytes += _PLAN_BYTES + len(plan.extents) * _EXTENT_BYTES
 
 
-_cache: ProcessLocal[_Cache] = ProcessLocal()
+_cache: ProcessLocal[PlanCache] = ProcessLocal()
 
 
 class Planner:
@@ -60,7 +62,7 @@ class Planner:
     def __init__(self, access: Access, hold: bytes | None) -> None:
         self.access = access
         self._hold = hold
-        self._cache = _cache.get(_Cache)
+        self._cache = _cache.get(PlanCache)
 
     def plan(self, keys: Sequence[str], stop: int | None = None) -> list[Planned]:
         """For each key, a plan that covers its first page, or at least as far into it as `stop`."""
@@ -69,6 +71,8 @@ class Planner:
             return self.fetch(keys, PLAN_PAGE_BYTES if stop is None else min(stop, PLAN_PAGE_BYTES))
         cached = [self._cache.get((hold, key)) for key in keys]
         missing = list({key: None for key, planned in zip(keys, cached, strict=True) if not planned})
+        if not missing:
+            return cast(list[Planned], cached)
         fetched = dict(zip(missing, self.fetch(missing, cached=True), strict=True))
         return [planned or fetched[key] for key, planned in zip(keys, cached, strict=True)]
 
@@ -85,26 +89,32 @@ class Planner:
         return plan, reply.layouts
 
     def fetch(self, keys: Sequence[str], stop: int = PLAN_PAGE_BYTES, *, cached: bool = False) -> list[Planned]:
-        """Ask the catalog, whatever is in the cache."""
-        found: list[Planned] = []
+        """Ask the catalog, whatever this process has. With `cached` the host's cache will do, and they are kept."""
+        found = self.find(keys, stop, cached=cached)
+        if None in found:
+            raise no_such_object(self.access, keys[found.index(None)])
+        return cast(list[Planned], found)
+
+    def find(self, keys: Sequence[str], stop: int = PLAN_PAGE_BYTES, *, cached: bool = False) -> list[Planned | None]:
+        """Like `fetch`, with None for a key that does not exist."""
+        found: list[Planned | None] = []
         batch_keys = MAX_BATCH_KEYS
         while batch := list(keys[len(found) : len(found) + batch_keys]):
             try:
-                reply = self._ask(GetPlans(batch, self._hold, stop), len(batch))
+                reply = self._ask(GetPlans(batch, self._hold, stop), len(batch), cached)
             except MessageTooLarge:  # the objects are large, or in many pieces
                 if not (batch_keys := len(batch) // 2):
                     raise
                 continue
-            plans, layouts = [plan for plan in reply.plans if plan], reply.layouts
-            if len(plans) < len(batch):
-                raise no_such_object(self.access, batch[reply.plans.index(None)])
             if cached:
-                self._cache.add(zip([(self._hold, key) for key in batch], plans, strict=True), layouts)
-            found += [(plan, layouts) for plan in plans]
+                pairs = zip(batch, reply.plans, strict=True)
+                self._cache.add([((self._hold, key), plan) for key, plan in pairs if plan], reply.layouts)
+            found += [(plan, reply.layouts) if plan else None for plan in reply.plans]
         return found
 
-    def _ask(self, request: GetPlans | GetPlanPage, count: int) -> Plans:
-        reply = self.access.call(request)
+    def _ask(self, request: GetPlans | GetPlanPage, count: int, cached: bool = False) -> Plans:
+        answer = self.access.session.cache.call(self.access, request) if cached else None
+        reply = (answer and answer[0]) or self.access.call(request)
         if len(reply.plans) != count:
             raise Unavailable("the catalog's reply does not fit the request; run one release on both sides")
         check_plans(reply.plans, reply.layouts)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from stoker.catalog.messages import GetChallenge, Grant, LogIn
+from stoker.client.cache.host import HostCache
 from stoker.client.endpoint import Config, open_endpoint
 from stoker.client.process import this_process
 from stoker.client.retry import Deadline
@@ -103,6 +104,7 @@ class Session:
         self.counters = self.line.counters = this_process().counters[self.store]
         self.timeout_seconds = config.timeout_seconds
         self.hedges = config.hedging and not self.line.endpoint.embedded
+        self.cache = HostCache(self.store, config.cache and not self.line.endpoint.embedded)
 
     def call(self, request: Request[R], within_seconds: float | None = None) -> R:
         return self.line.call(request, self.token, within_seconds)
@@ -110,3 +112,4 @@ class Session:
     def close(self) -> None:
         self.line.closed = True
         self.line.endpoint.close()
+        self.cache.close()

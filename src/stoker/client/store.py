@@ -3,9 +3,11 @@
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from stoker.catalog import messages
+from stoker.catalog.cache_messages import CacheInfo, ListCaches
 from stoker.catalog.messages import Policy as Policy
 from stoker.catalog.messages import TrafficRule as TrafficRule
 from stoker.catalog.planes import parse_network
@@ -32,15 +34,17 @@ def connect(
     secret_key: str | None = None,
     timeout_seconds: float = 30,
     hedging: bool | None = None,
+    cache: bool = True,
 ) -> "Store":
     """Open the store at `location`: a directory, which is made a store if it is new, or `tcp://host:port`.
 
     The default is STOKER_STORE, and then a directory under the user's data home. A served store takes its key
     from STOKER_ACCESS_KEY and STOKER_SECRET_KEY; a directory needs none. Each step of a call waits
     `timeout_seconds` for a catalog or nodes that are away, and then raises. `hedging` has calls go around a slow
-    node; it is on unless STOKER_HEDGING is "off".
+    node; it is on unless STOKER_HEDGING is "off". With `cache`, reads go through this host's `stoker cache`, if any.
     """
-    connection = Connection(Config.resolve(location, access_key, secret_key, timeout_seconds, hedging))
+    config = Config.resolve(location, access_key, secret_key, timeout_seconds, hedging)
+    connection = Connection(replace(config, cache=bool(cache)))
     connection.session(min(timeout_seconds, _FIRST_CONTACT_SECONDS))
     return Store(connection)
 
@@ -183,6 +187,10 @@ class Store:
             raise NotFound(f"{network} is not one of the denied networks; {fix}")
         session.call(messages.SetDenied(network, denied=False))
         return network
+
+    def caches(self) -> list[CacheInfo]:
+        """The hosts' caches: all of them for an administrator, and otherwise those started with this key."""
+        return self._connection.session().call(ListCaches())
 
     def status(self) -> messages.Status:
         return self._connection.session().call(messages.GetStatus())

@@ -14,6 +14,7 @@ from stoker.client.files import ObjectReader
 from stoker.client.object_reader import Read, read_objects
 from stoker.client.pin import Pin
 from stoker.client.planner import Planner, VersionGone, no_such_object
+from stoker.client.prefetch import Prefetch
 from stoker.errors import Corrupt, InvalidInput, NoSpace
 from stoker.format._kernel import new_bytes
 from stoker.format.limits import check_key, check_prefix
@@ -146,6 +147,21 @@ class View:
                 pin.release()
             raise
         return ObjectReader(view._planner, key, planned, pin)
+
+    def prefetch(
+        self,
+        prefix_or_keys: str | Iterable[str] = "",
+        ttl_seconds: float = 3600,
+        *,
+        tier: Literal["store", "flash", "memory"] | None = None,
+        pin: bool = False,
+    ) -> Prefetch:
+        """Start bringing objects from the origin into the store, and on into a tier of the hosts' caches.
+
+        By default that is their largest, or with no cache on this host the store. What is not read goes after
+        `ttl_seconds`. With `pin`, nothing evicts it until then.
+        """
+        return Prefetch(self, prefix_or_keys, ttl_seconds, tier, pin)
 
     def stat(self, key: str) -> ObjectInfo:
         return self._stat_many([key])[0]

@@ -1,0 +1,212 @@
+"""A running cache: its two sockets, its beat to the catalog, and its upkeep."""
+
+import errno
+import hashlib
+import ipaddress
+import logging
+import os
+import shutil
+import socket
+import sqlite3
+import stat
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.cache.eviction import Policy
+from stoker.cache.files import SUFFIX, Files
+from stoker.cache.holdings import Holdings
+from stoker.cache.journal import Journal, row_of
+from stoker.cache.peers import Peers
+from stoker.cache.service import CacheService
+from stoker.catalog.cache_messages import BEAT_SECONDS, CacheBeat, GetPublicKey, TierUse
+from stoker.client.cache.host import socket_name
+from stoker.client.cache.messages import FLASH, MEMORY, TIERS, Ping, Tier
+from stoker.client.cache.reader import PEER_SECONDS
+from stoker.client.store import Store
+from stoker.errors import Conflict, Failure, InvalidInput, NoSpace, StokerError, Unavailable, from_os_error
+from stoker.format.checksum import PAGE_BYTES
+from stoker.transport.server import Server
+from stoker.transport.service import UNDECODABLE, Call, run
+from stoker.transport.unix import Line, socket_address
+
+_log = logging.getLogger(__name__)
+
+_LEAST_BYTES = 2**20
+_MOST_BYTES = 2**31 * PAGE_BYTES - 1
+_UPKEEP_SECONDS = 0.25
+_SWEPT_SLOTS = 4096  # at a time, while requests wait
+_SAVED_BLOCKS = 64  # likewise
+
+
+@dataclass(frozen=True)
+class Settings:
+    memory_bytes: int
+    flash: Path | None = None
+    flash_bytes: int | None = None  # by default, half of what its disk has free
+    eviction: Policy = "scan-resistant"
+    ttl_seconds: float = 7 * 86400
+    host: str = "127.0.0.1"
+    port: int = 0
+
+
+def _flash_bytes(folder: Path, wanted: int | None) -> int:
+    room = shutil.disk_usage(folder).free + sum(path.stat().st_blocks * 512 for path in folder.glob(f"*{SUFFIX}"))
+    if wanted and wanted > room:
+        raise NoSpace(f"{folder} has room for {room:,} bytes, not {wanted:,}; lower --flash-size")
+    return room // 2 if wanted is None else wanted
+
+
+def _listen(name: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with suppress(FileNotFoundError):
+            if not name.startswith("@") and stat.S_ISSOCK(os.stat(name).st_mode):
+                try:
+                    Line.connect(name, 1)
+                except ConnectionRefusedError:  # its cache was killed
+                    os.unlink(name)
+        listener.bind(socket_address(name))
+        if not name.startswith("@"):
+            os.chmod(name, 0o666)  # it is a token that lets a caller in
+        listener.listen(1024)
+    except OSError as error:
+        listener.close()
+        if error.errno == errno.EADDRINUSE:
+            raise Conflict(f"{name} is taken, as by a cache that is running; or set STOKER_HOST_CACHE") from None
+        raise from_os_error(error, f"listen on {name} (from STOKER_HOST_CACHE)") from error
+    return listener
+
+
+class CacheServer:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        if store.embedded:
+            raise InvalidInput(f"{store.location} is not being served, so a cache would be no nearer than its files")
+        with suppress(ValueError):
+            if ipaddress.ip_address(settings.host or "0.0.0.0").is_unspecified:
+                raise InvalidInput(f"--host is {settings.host!r}; give the address at which other hosts reach this one")
+        self._connection = store._connection
+        session = self._connection.session()
+        self.name = socket_name(session.store)
+        if self.name == "off":
+            raise InvalidInput("STOKER_HOST_CACHE is off; unset it, or set it to a socket's path")
+        self._listener = _listen(self.name)
+        self._id = hashlib.blake2b(os.fsencode(f"{socket.gethostname()} {self.name}"), digest_size=16).digest()
+        self._journal: Journal | None = None
+        try:
+            self._open_tiers(settings, session.store)
+        except (OSError, sqlite3.Error) as error:
+            cause = error if isinstance(error, OSError) else OSError(str(error))
+            raise from_os_error(cause, f"keep a cache in {settings.flash}") from error
+        self._peers = Peers(self._id)
+        public_key = session.call(GetPublicKey())
+        self._service = CacheService(self._connection, public_key, self.holdings, self._files, self._peers)
+        self._server = Server(self._service, [settings.host], [settings.port])
+        self.address = self._server.address
+        self._swept = dict.fromkeys(self.holdings.tiers, 0)
+        self._saving = threading.Lock()
+
+    def _open_tiers(self, settings: Settings, store: bytes) -> None:
+        sizes: dict[Tier, int] = {MEMORY: settings.memory_bytes} if settings.memory_bytes else {}
+        folder = settings.flash and settings.flash / store.hex()
+        if folder:
+            self._journal = Journal(folder)
+            self._id, sizes[FLASH] = self._journal.id, _flash_bytes(folder, settings.flash_bytes)
+        elif settings.flash_bytes or not sizes:
+            raise InvalidInput("give --flash a folder" + ", or --memory a size" * (not settings.flash_bytes))
+        for tier, size in sizes.items():
+            if not _LEAST_BYTES <= size <= _MOST_BYTES:
+                raise InvalidInput(f"the {TIERS[tier]} tier must have from 1 MiB to 128 TiB, not {size:,} bytes")
+        if settings.memory_bytes > (installed := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise InvalidInput(f"this host has only {installed:,} bytes of memory; lower --memory")
+        slots = {tier: size // PAGE_BYTES for tier, size in sizes.items()}
+        self.holdings = Holdings(slots, settings.eviction, settings.ttl_seconds)
+        self._files: dict[int, Files] = {n: Files(count, folder if n == FLASH else None) for n, count in slots.items()}
+        if self._journal:
+            self._journal.load(self.holdings, self._files[FLASH])
+
+    def start(self) -> None:
+        self._server.start()
+        self._beat()
+        threading.Thread(target=self._accept, name="stoker-accept", daemon=True).start()
+        for name, job, seconds in (
+            ("report to the catalog", self._beat, BEAT_SECONDS),
+            ("probe its peers", self._probe, _UPKEEP_SECONDS),
+            ("expire pages", self._expire, _UPKEEP_SECONDS),
+            ("record what is on flash", self.save, _UPKEEP_SECONDS),
+        ):
+            threading.Thread(target=_repeat, args=(name, job, seconds), name=name, daemon=True).start()
+
+    def save(self) -> None:
+        with self._saving:
+            for number, tier in self.holdings.tiers.items():
+                with self._service.lock:
+                    blocks, tier.changed = list(tier.changed), set()
+                if number == FLASH and self._journal and blocks:
+                    rows = []
+                    for at in range(0, len(blocks), _SAVED_BLOCKS):
+                        with self._service.lock:
+                            for block in blocks[at : at + _SAVED_BLOCKS]:
+                                rows.append(row_of(block, tier))
+                                block.saved = time.time()
+                    self._journal.save(rows)
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                threading.Thread(target=self._serve, args=(Line(self._listener.accept()[0]),), daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, until a connection ends
+                time.sleep(0.05)
+
+    def _serve(self, line: Line) -> None:
+        service = self._service
+        with suppress(OSError, *UNDECODABLE, Unavailable):
+            while True:
+                _, token, body = line.receive()
+                try:
+                    reply, files = service.handle_local(service.local_requests.decode(body), token)
+                    line.send(reply, b"", files)
+                except StokerError as error:
+                    line.send(Failure.of(error))
+
+    def tiers(self) -> dict[str, TierUse]:
+        return {
+            TIERS[number]: TierUse(len(tier) * PAGE_BYTES, tier.capacity * PAGE_BYTES, tier.evictions * PAGE_BYTES)
+            for number, tier in self.holdings.tiers.items()
+        }
+
+    def _beat(self) -> None:
+        tiers, counts = self.tiers(), self._service.counters.totals()
+        beat = CacheBeat(self._id, self.address, socket.gethostname(), len(self._peers.ring.peers), tiers, counts)
+        self._peers.list(self._connection.session().call(beat))
+
+    def _probe(self) -> None:
+        if shunned := self._peers.shunned:
+            calls = [Call(address, self._connection.session().token.get(), Ping()) for address in shunned]
+            run(self._connection.nodes().flight(PEER_SECONDS), calls)
+            self._peers.shun(self._peers.shunned - {call.address for call in calls if not call.error})
+
+    def _expire(self) -> None:
+        for number, tier in self.holdings.tiers.items():
+            with self._service.lock:
+                first = self._swept[number] if self._swept[number] < len(tier.owners) else 0
+                self._swept[number] = stop = min(first + _SWEPT_SLOTS, len(tier.owners))
+                for slot in self.holdings.expire(tier, range(first, stop), time.time()):
+                    self._files[number].clear(slot)
+
+
+def _repeat(name: str, job: Callable[[], None], seconds: float) -> None:
+    """No error ends a job. The first of a run of them is reported."""
+    failing = False
+    while True:
+        time.sleep(seconds)
+        try:
+            job()
+            failing = False
+        except Exception as error:
+            if not failing:
+                _log.warning(f"the cache cannot {name}: {error}", exc_info=not isinstance(error, StokerError))
+            failing = True

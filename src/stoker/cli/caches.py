@@ -1,0 +1,117 @@
+"""Commands about the hosts' caches: cache, cache ls, prefetch."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stoker.cli.options import byte_count, seconds, url_of
+from stoker.cli.output import counted, json_option, progress, say, say_json, say_table, size
+from stoker.cli.running import exit_on_signals, wait_for_ever
+from stoker.client.store import connect, connect_existing, view_of
+
+
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    return None if text is None else 0 if text in ("0", "off") else byte_count(context, option, text)
+
+
+def _ttl(context: click.Context, option: click.Parameter, text: str) -> float:
+    return seconds(context, option, text) or float("inf")
+
+
+@click.group(invoke_without_command=True)
+@click.option(
+    "--memory", "memory_bytes", metavar="BYTES", default="4GiB", show_default=True, callback=_size, help="Or 'off'."
+)
+@click.option("--flash", metavar="DIR", type=click.Path(path_type=Path), help="A folder on a local disk.")
+@click.option("--flash-size", "flash_bytes", metavar="BYTES", callback=_size, help="[default: half of what is free]")
+@click.option("--eviction", type=click.Choice(["scan-resistant", "lru"]), default="scan-resistant", show_default=True)
+@click.option(
+    "--ttl",
+    "ttl_seconds",
+    metavar="TIME",
+    default="7d",
+    show_default=True,
+    callback=_ttl,
+    help="How long a page stays after it was last read, or 'off'.",
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address at which other hosts reach this one.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: a free one]")
+@click.pass_context
+def cache(context: click.Context, /, **settings: Any) -> None:
+    """Run this host's cache until stopped. Programs on the host find it by themselves.
+
+    \b
+    stoker cache --memory 64GiB --flash /nvme/stoker --host 10.0.0.7 &
+    """
+    if context.invoked_subcommand:
+        return
+    from stoker.cache.server import CacheServer, Settings
+
+    exit_on_signals()
+    store = connect_existing(cache=False)
+    server = CacheServer(store, Settings(**settings))
+    try:
+        server.start()
+        tiers = " and ".join(f"{size(use.total_bytes)} of {name}" for name, use in server.tiers().items())
+        say(f"caching {store.location} in {tiers}, at {server.address}")
+        wait_for_ever()
+    finally:
+        server.save()
+
+
+@cache.command()
+@json_option
+def ls(as_json: bool) -> None:
+    """List the store's caches."""
+    caches = connect().caches()
+    if as_json:
+        say_json(caches)
+        return
+    rows = []
+    for found in caches:
+        uses = [found.tiers.get(name) for name in ("memory", "flash")]
+        tiers = [f"{size(use.used_bytes)} of {size(use.total_bytes)}" if use else "-" for use in uses]
+        counts = [size(found.counts.get(name, 0)) for name in ("read_bytes", "fetched_bytes")]
+        rows.append((found.host, found.address, found.state, str(found.peers), *tiers, *counts))
+    if rows:
+        say_table([("HOST", "ADDRESS", "STATE", "PEERS", "MEMORY", "FLASH", "READ", "FETCHED"), *rows])
+    else:
+        say("there are no caches; run `stoker cache` on each training host")
+
+
+@click.command()
+@click.argument("url")
+@click.option(
+    "--tier",
+    type=click.Choice(["store", "flash", "memory"]),
+    help="[default: the largest of this host's cache, or else the store]",
+)
+@click.option(
+    "--ttl", metavar="TIME", default="1h", show_default=True, callback=seconds, help="How long it stays if not read."
+)
+@click.option("--pin", is_flag=True, help="Let nothing evict it until then. The same without --pin undoes that.")
+@json_option
+def prefetch(url: str, tier: Any, ttl: float, pin: bool, as_json: bool) -> None:
+    """Bring the object at URL, or all that is under it, from the origin into the store and on into the caches.
+
+    \b
+    stoker prefetch stoker://data/images --tier flash --ttl 1d --pin
+    """
+    view = view_of(connect(), location := url_of(url))
+    wanted = [location.key] if location.key and view.exists(location.key) else location.folder
+    job = view.prefetch(wanted, ttl, tier=tier, pin=pin)
+
+    def line(elapsed: float) -> str:
+        return f"prefetched {size(job.done_bytes)} of {size(job.total_bytes)} ({size(job.done_bytes / elapsed)}/s)"
+
+    with progress(line):
+        job.wait()
+    if as_json:
+        say_json({"objects": job.objects, "bytes": job.done_bytes, "tier": job.tier})
+    else:
+        where = "the store" if job.tier == "store" else f"the {job.tier} tier"
+        say(f"{where} has {counted(job.objects, 'object')}, {size(job.done_bytes)}")
+
+
+COMMANDS = [cache, prefetch]

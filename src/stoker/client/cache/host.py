@@ -1,0 +1,103 @@
+"""This host's cache, if there is one. It is looked for again and again, so it may come and go at any time."""
+
+import math
+import mmap
+import os
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from stoker.client.cache.messages import MEMORY, Locate, Located, OpenTiers, Tier
+from stoker.client.cache.reader import PEER_SECONDS, Cache, Files
+from stoker.errors import Failure, StokerError
+from stoker.transport.service import OpenFile, Request
+from stoker.transport.unix import Line
+
+if TYPE_CHECKING:
+    from stoker.client.access import Access
+
+R = TypeVar("R")
+
+_PATIENCE_SECONDS = PEER_SECONDS + 0.5  # it may be waiting for a peer
+_DOUBTFUL_SECONDS = 0.025  # the patience with one that has failed, until it answers
+_RETRY_SECONDS = 1.0
+
+
+def socket_name(store: bytes) -> str:
+    return os.environ.get("STOKER_HOST_CACHE") or f"@stoker-cache-{store.hex()}"
+
+
+class _Line(Line):
+    opened: dict[bytes, Files]  # by bucket. Not shared with other lines, since they may lead to a later cache.
+
+
+class HostCache(Cache):
+    def __init__(self, store: bytes, wanted: bool) -> None:
+        super().__init__()
+        self._name = socket_name(store)
+        self._is_named = bool(os.environ.get("STOKER_HOST_CACHE"))
+        self._retry_at = 0.0 if wanted and self._name != "off" else math.inf
+        self._has_failed = False
+        self._idle: list[_Line] = []
+        self._maps: dict[int, memoryview] = {}  # by inode, so that all threads use one
+
+    def may_be_there(self) -> bool:
+        return time.monotonic() >= self._retry_at
+
+    def tiers(self, access: "Access", *, afresh: bool = False) -> list[Tier]:
+        """There are none if there is no cache. `afresh` looks for one now, whatever has gone before."""
+        if afresh and self._retry_at < math.inf:
+            self._retry_at, self._has_failed, self._idle = 0, False, []
+        answer = self.call(access, None)
+        return sorted(answer[1]) if answer else []
+
+    def call(self, access: "Access", request: Request[R] | None) -> tuple[R | None, Files] | None:
+        """None if the cache is away, or refuses."""
+        if not self.may_be_there():
+            return None
+        token, bucket = access.token.get(), access.token.grant.bucket
+        try:
+            try:
+                line = self._idle.pop()
+            except IndexError:
+                line = self._connect()
+            if (files := line.opened.get(bucket)) is None:
+                files = line.opened[bucket] = self._open(line, token)
+            reply = None if request is None else line.call(request, token)
+        except (OSError, StokerError) as error:
+            self._give_up(silent=isinstance(error, TimeoutError | BlockingIOError))
+            return None
+        self._idle.append(line)
+        return None if isinstance(reply, Failure) else (reply, files)
+
+    def close(self) -> None:
+        self._idle, self._maps = [], {}
+
+    def _ask(self, access: "Access", request: Locate) -> tuple[Located, Files] | None:
+        return self.call(access, request)  # type: ignore[return-value]
+
+    def _give_up(self, *, silent: bool = True) -> None:
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        self._has_failed |= silent
+        self.close()
+
+    def _connect(self) -> _Line:
+        line = _Line.connect(self._name, _DOUBTFUL_SECONDS if self._has_failed else _PATIENCE_SECONDS)
+        if not (self._is_named or line.peer_user() in (0, os.geteuid())):  # anyone can take a name, and get tokens
+            raise PermissionError
+        line.opened = {}
+        return line
+
+    def _open(self, line: _Line, token: bytes) -> Files:
+        received: list[OpenFile] = []
+        if isinstance(tiers := line.call(OpenTiers(), token, received), Failure):
+            raise tiers.error()
+        line.socket.settimeout(_PATIENCE_SECONDS)
+        self._has_failed = False
+        files: dict[Tier, memoryview | OpenFile] = dict(zip(tiers, received, strict=False))
+        if isinstance(memory := files.get(MEMORY), OpenFile):
+            with suppress(OSError):  # with too little address space, it is read as a file
+                if (inode := os.fstat(memory.fd).st_ino) not in (maps := self._maps):
+                    maps[inode] = memoryview(mmap.mmap(memory.fd, 0, prot=mmap.PROT_READ))
+                files[MEMORY] = maps[inode]
+        return files

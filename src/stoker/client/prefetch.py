@@ -1,0 +1,196 @@
+"""Bringing bytes nearer before they are read: from an origin into the store, and from there into the hosts' caches."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from stoker.catalog.messages import MAX_BATCH_KEYS
+from stoker.client.access import Access
+from stoker.client.cache.messages import TIERS, Guessing, Keeping, Purpose, Tier
+from stoker.client.cache.reader import locate_for
+from stoker.client.planner import Planned, Planner
+from stoker.errors import InvalidInput, NoSpace, NotFound, Unavailable
+from stoker.format.durations import parse_duration
+from stoker.format.extents import BlockExtent, Extent, FrameExtent, OriginExtent, cut_extents
+from stoker.format.layout import Layout
+from stoker.format.limits import check_key, check_prefix
+from stoker.format.plan import PLAN_PAGE_BYTES, ObjectInfo
+
+if TYPE_CHECKING:
+    from stoker.client.view import View
+
+Placed = tuple[Extent, Layout | None]
+BlockRange = tuple[Layout, int, int]  # with an offset and a length
+
+BATCH_BYTES, BATCH_EXTENTS = 32 * 2**20, 2048
+
+_TRIES = 3
+_MOST_SECONDS = 366 * 86400
+
+
+def can_prefetch(access: Access) -> bool:
+    return access.session.cache.may_be_there() and bool(access.session.cache.tiers(access))
+
+
+def in_store(
+    access: Access, extents: Sequence[Placed], ttl_seconds: float | None = None, pin: bool = False
+) -> list[BlockRange]:
+    """Where the store has the extents' bytes, once it has fetched those that are at its origin."""
+    return [
+        (layout, extent.offset, extent.stored_length)
+        for extent, layout in extents
+        if layout and isinstance(extent, BlockExtent | FrameExtent)
+    ]
+
+
+def in_cache(access: Access, ranges: Sequence[BlockRange], purpose: Purpose) -> int | None:
+    """How many of their bytes the caches have after they were told the purpose. None if there is no cache."""
+    answer = access.session.cache.locate(access, locate_for(ranges, purpose), access.session.timeout_seconds)
+    return sum(run.length for run in answer[0].runs) if answer else None
+
+
+def prefetch_ranges(planner: Planner, ranges: Sequence[tuple[str, int, int | None]]) -> int:
+    """For guesses, whose keys need not exist. Returns how many bytes they came to."""
+    access, size = planner.access, 0
+    for batch in _batches(_extents(planner, ranges)):
+        in_cache(access, in_store(access, batch), Guessing())
+        size += sum(extent.length for extent, _ in batch)
+    return size
+
+
+def _extents(planner: Planner, ranges: Sequence[tuple[str, int, int | None]]) -> Iterator[Placed]:
+    for at in range(0, len(ranges), MAX_BATCH_KEYS):
+        some = ranges[at : at + MAX_BATCH_KEYS]
+        for (key, start, stop), planned in zip(some, planner.find([key for key, _, _ in some]), strict=True):
+            if planned:
+                yield from _extents_of(planner, key, planned, start, stop)
+
+
+def _extents_of(planner: Planner, key: str, planned: Planned, start: int, stop: int | None) -> Iterator[Placed]:
+    version, size = planned[0].version, planned[0].size
+    stop = size if stop is None else min(stop, size)
+    while start < stop:
+        plan, layouts = planner.page(key, version, page) if (page := start // PLAN_PAGE_BYTES) else planned
+        end = min(stop, start + BATCH_BYTES, (page + 1) * PLAN_PAGE_BYTES)
+        for extent in cut_extents(plan.extents, plan.position, start, end):
+            yield extent, layouts.get(getattr(extent, "block", b""))
+        start = end
+
+
+def _batches(extents: Iterable[Placed]) -> Iterator[list[Placed]]:
+    batch, size = [], 0
+    for placed in extents:
+        batch.append(placed)
+        if (size := size + placed[0].length) >= BATCH_BYTES or len(batch) == BATCH_EXTENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class Prefetch:
+    """One that is under way, in a thread of the process that started it. The totals grow while it lists."""
+
+    def __init__(
+        self, view: "View", wanted: str | Iterable[str], ttl_seconds: float, tier: str | None, pin: bool
+    ) -> None:
+        if isinstance(wanted, str):
+            check_prefix(wanted)
+        elif isinstance(wanted, bytes) or not isinstance(wanted, Iterable):
+            raise InvalidInput(f"prefetch takes a prefix or a list of keys, not {wanted!r:.60}")
+        else:
+            wanted = list(wanted)
+            for key in wanted:
+                check_key(key)
+        if not 0 < (ttl_seconds := parse_duration(ttl_seconds, "the time to live")) <= _MOST_SECONDS:
+            raise InvalidInput("the time to live must be above 0 seconds, and at most a year")
+        self._tier = _choose(view._access(), tier)
+        self.tier = "store" if self._tier is None else TIERS[self._tier]
+        self.objects = self.total_bytes = self.done_bytes = 0
+        self._ttl_seconds, self._pin = float(ttl_seconds), bool(pin)
+        self._began, self._pid = time.monotonic(), os.getpid()
+        self._error: Exception | None = None
+        self._cancelled = False
+        self._thread = threading.Thread(target=self._run, args=(view, wanted), name="stoker-prefetch", daemon=True)
+        self._thread.start()
+
+    def __repr__(self) -> str:
+        return f"<stoker.Prefetch into {self.tier}: {self.done_bytes:,} of {self.total_bytes:,} bytes>"
+
+    def wait(self, timeout_seconds: float | None = None) -> bool:
+        """Returns whether it has ended. Raises what it failed with, such as NoSpace if the tier is too small."""
+        if os.getpid() != self._pid:
+            raise InvalidInput("a prefetch belongs to the process that started it; wait for it there")
+        self._thread.join(timeout_seconds)
+        if self._error:
+            raise self._error
+        return not self._thread.is_alive()
+
+    def cancel(self) -> None:
+        """Fetch no more. What has been fetched stays."""
+        self._cancelled = True
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput("a prefetch belongs to the process that started it, and cannot be pickled")
+
+    def _run(self, view: "View", wanted: str | list[str]) -> None:
+        try:
+            if isinstance(wanted, str):
+                with view.pin(wanted) as pinned:
+                    self._count(pinned.list(wanted))
+                    if not (self.objects or self._cancelled):
+                        raise NotFound(f"there is nothing under {wanted!r} in {view.name!r}; check the prefix")
+                    self._fetch(pinned, (info.key for info in pinned.list(wanted)))
+            else:
+                self._count(view._stat_many(wanted := list(dict.fromkeys(wanted))))
+                self._fetch(view, iter(wanted))
+        except Exception as error:
+            self._error = error
+
+    def _count(self, infos: Iterable[ObjectInfo]) -> None:
+        for info in infos:
+            if self._cancelled:
+                return
+            self.objects, self.total_bytes = self.objects + 1, self.total_bytes + info.size
+
+    def _fetch(self, view: "View", keys: Iterator[str]) -> None:
+        planner = view._planner()
+        while ranges := [(key, 0, None) for _, key in zip(range(MAX_BATCH_KEYS), keys, strict=False)]:
+            for batch in _batches(_extents(planner, ranges)):
+                if self._cancelled:
+                    return
+                self._keep(planner.access, batch)
+                self.done_bytes += sum(extent.length for extent, _ in batch)
+
+    def _keep(self, access: Access, batch: list[Placed]) -> None:
+        ranges = in_store(access, batch, self._ttl_seconds, self._pin)
+        size = sum(length for _, _, length in ranges)
+        wanted = sum(e.length if isinstance(e, OriginExtent) else getattr(e, "stored_length", 0) for e, _ in batch)
+        if size < wanted:
+            raise self._shortfall("store", "raise the bucket's size limit, and use a key that may write to it")
+        if self._tier is None:
+            return
+        for _ in range(_TRIES):  # a page that was on its way to another tier is left for the next try
+            how = Keeping(self._tier, self._ttl_seconds, self._pin, time.monotonic() - self._began)
+            if (kept := in_cache(access, ranges, how)) is None:
+                raise Unavailable("this host's cache has stopped answering; start it again, and prefetch again")
+            if kept == size:
+                return
+        raise self._shortfall(f"{self.tier} tier", "give the caches more room, or see `stoker cache ls` and their logs")
+
+    def _shortfall(self, where: str, fix: str) -> NoSpace:
+        return NoSpace(f"the {where} took only {self.done_bytes:,} of {self.total_bytes:,} bytes; prefetch less, {fix}")
+
+
+def _choose(access: Access, tier: str | None) -> Tier | None:
+    if tier not in (None, "store", *TIERS):
+        raise InvalidInput(f"tier must be 'store', 'flash' or 'memory', not {tier!r:.60}")
+    tiers = [] if tier == "store" else access.session.cache.tiers(access, afresh=True)
+    if tier in (None, "store"):
+        return max(tiers, default=None)
+    for number in tiers:
+        if TIERS[number] == tier:
+            return number
+    raise NotFound(f"there is no cache with a {tier} tier on this host; start `stoker cache --{tier} ...`")
