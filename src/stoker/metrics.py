@@ -21,6 +21,9 @@ class Counters:
             with self._lock:
                 self._totals[name] = max(value, self._totals[name])
 
+    def total(self, name: str) -> int:
+        return self._totals[name]
+
     def totals(self) -> dict[str, int]:
         with self._lock:
             return dict(self._totals)

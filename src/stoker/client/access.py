@@ -33,6 +33,7 @@ class Access:
         self.cache: Cache = session.cache
         self.turns = Turns(session.line)
         self.hedges = session.hedges and not opening  # the keeper is in no hurry
+        self.learns = session.learns and not opening
         self.share = Share(session, nodes)
         self.misses = Misses(lambda report: session.line.call(report, token, 0))
 

@@ -35,13 +35,16 @@ def _addresses(location: str) -> str:
     return ",".join(join_address(*split_address(part.strip().removeprefix(TCP))) for part in parts)
 
 
+def _is_on(variable: str) -> bool:
+    if (text := os.environ.get(variable) or "on") not in ("on", "off"):
+        raise InvalidInput(f"{variable} is {text!r}; set it to on or off")
+    return text == "on"
+
+
 def _hedging(given: bool | None) -> bool:
-    text = os.environ.get("STOKER_HEDGING") or "on"
-    if given is None and text not in ("on", "off"):
-        raise InvalidInput(f"STOKER_HEDGING is {text!r}; set it to on or off")
     if not isinstance(given, bool | None):
         raise InvalidInput(f"hedging must be True or False, not {given!r}")
-    return text == "on" if given is None else given
+    return _is_on("STOKER_HEDGING") if given is None else given
 
 
 def _sources() -> list[str]:
@@ -64,6 +67,7 @@ class Config:
     key: Key | None  # None takes a directory's own
     timeout_seconds: float
     hedging: bool = True
+    learning: bool = True
     cache: bool = True  # whether to read through this host's, if there is one
 
     @classmethod
@@ -88,14 +92,15 @@ class Config:
             raise InvalidInput(f"{location!r} is not a store's location; give a directory or tcp://host:port")
         else:
             text = os.path.abspath(os.path.expanduser(text))
+        switches = _hedging(hedging), _is_on("STOKER_LEARNING")
         if access_key and secret_key:
-            return cls(text, Key(str(access_key), str(secret_key)), timeout_seconds, _hedging(hedging))
+            return cls(text, Key(str(access_key), str(secret_key)), timeout_seconds, *switches)
         if access_key or secret_key or text.startswith(TCP):
             raise AccessDenied(
                 f"{text} needs an access key and its secret; set STOKER_ACCESS_KEY and STOKER_SECRET_KEY, "
                 "or source the env file that `stoker serve` wrote"
             )
-        return cls(text, None, timeout_seconds, _hedging(hedging))
+        return cls(text, None, timeout_seconds, *switches)
 
 
 class Endpoint:

@@ -23,15 +23,23 @@ from stoker.format.plan import Attributes, ObjectInfo
 
 _READ_BUFFER_BYTES = 128 * 1024  # larger reads go straight to the caller
 
+Watch = Callable[[list[Read]], None]  # is shown each read before it is made
+
 
 class _RawReader(io.RawIOBase):
     def __init__(
-        self, planner: Callable[[], Planner], key: str, planned: Planned, pin: Pin | None, position: int = 0
+        self,
+        planner: Callable[[], Planner],
+        key: str,
+        planned: Planned,
+        pin: Pin | None,
+        watch: Watch | None = None,
+        position: int = 0,
     ) -> None:
         self.name = key
         self.mode = "rb"
         self.size = planned[0].size
-        self.origin = planner, key, planned, pin
+        self.origin = planner, key, planned, pin, watch
         self._position = position
 
     def readable(self) -> bool:
@@ -52,11 +60,13 @@ class _RawReader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Buffer) -> int:
-        planner, key, planned, pin = self.origin
+        planner, key, planned, pin, watch = self.origin
         if pin:
             pin.use()
         target = writable(buffer)[: max(0, self.size - self._position)]
         read = Read(key, planned, self._position, target)
+        if watch:
+            watch([read])
         read_objects(planner(), [read])
         self._position += len(target)
         return len(target)
@@ -71,10 +81,16 @@ class ObjectReader(io.BufferedReader):
     """One version of an object, seekable. It reads the same bytes whatever happens to the key meanwhile."""
 
     def __init__(
-        self, planner: Callable[[], Planner], key: str, planned: Planned, pin: Pin | None, position: int = 0
+        self,
+        planner: Callable[[], Planner],
+        key: str,
+        planned: Planned,
+        pin: Pin | None,
+        watch: Watch | None = None,
+        position: int = 0,
     ) -> None:
         self._pin = pin
-        self._source = _RawReader(planner, key, planned, pin, position)
+        self._source = _RawReader(planner, key, planned, pin, watch, position)
         self.size = planned[0].size
         self.version = planned[0].version.hex()
         super().__init__(self._source, _READ_BUFFER_BYTES)

@@ -24,7 +24,8 @@ _QUEUED_TASKS = 2  # each holds a block, so these and the workers bound the byte
 _IDLE_BUFFER_BYTES = 192 * 2**20
 _RENEW_SECONDS = 300
 _WAKE_SECONDS = 10  # well within the notice that the collector gives a lease or pin
-_COUNTERS = "catalog_calls node_calls bytes_written bytes_from_nodes bytes_from_cache rebuilds hedges retries"
+_COUNTERS = """catalog_calls node_calls bytes_written bytes_from_nodes bytes_from_cache bytes_from_origin
+    bytes_guessed rebuilds hedges retries"""
 
 
 _forks = 0  # between the first process and this one; unlike a pid, never the same as an ancestor's

@@ -105,6 +105,7 @@ class Session:
         self.timeout_seconds = config.timeout_seconds
         self.hedges = config.hedging and not self.line.endpoint.embedded
         self.cache = HostCache(self.store, config.cache and not self.line.endpoint.embedded)
+        self.learns = config.learning
 
     def call(self, request: Request[R], within_seconds: float | None = None) -> R:
         return self.line.call(request, self.token, within_seconds)

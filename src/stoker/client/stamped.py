@@ -40,6 +40,8 @@ class Version(NamedTuple):
 
 
 class Stamped(View):
+    _is_watched = False  # a dataset says itself which of its reads are unannounced
+
     def __init__(self, view: View, wanted: str | Version) -> None:
         """Of a prefix as `view` has it, or of an earlier version."""
         pin = Pin(view._access, wanted, view._hold, stamp=True) if isinstance(wanted, str) else wanted.pin(view)

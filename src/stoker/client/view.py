@@ -10,7 +10,8 @@ from msgspec import Struct
 from stoker.catalog.messages import MAX_BATCH_KEYS, Listing, ListObjects, Stat
 from stoker.client.access import Access
 from stoker.client.arguments import Buffer, check_range, check_ranges, clip_range, writable
-from stoker.client.files import ObjectReader
+from stoker.client.files import ObjectReader, Watch
+from stoker.client.learning import learner
 from stoker.client.object_reader import Read, read_objects
 from stoker.client.pin import Pin
 from stoker.client.planner import Planner, VersionGone, no_such_object
@@ -46,6 +47,8 @@ def list_pages(
 class View:
     """The reading half of a bucket. Safe to share between threads, to pickle and to use after a fork."""
 
+    _is_watched = True  # by the learned prefetcher, which has nothing to offer a reader that knows what comes next
+
     def __init__(
         self, name: str, access: Callable[[], Access], hold: bytes | None = None, pin: Pin | None = None
     ) -> None:
@@ -65,7 +68,7 @@ class View:
         def read(planner: Planner) -> bytes:
             (planned,) = planner.plan([key], stop)
             data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
-            read_objects(planner, [Read(key, planned, start, target)])
+            self._fill(planner, [Read(key, planned, start, target)])
             return data
 
         return self._read(read, [key])
@@ -81,7 +84,7 @@ class View:
         def read(planner: Planner) -> builtins.list[bytes]:
             plans = planner.plan(wanted)
             fresh = [new_bytes(plan.size) for plan, _ in plans]
-            read_objects(planner, [Read(k, p, 0, f[1]) for k, p, f in zip(wanted, plans, fresh, strict=True)])
+            self._fill(planner, [Read(k, p, 0, f[1]) for k, p, f in zip(wanted, plans, fresh, strict=True)])
             return [data for data, _ in fresh]
 
         return self._read(read, wanted)
@@ -99,7 +102,7 @@ class View:
                 data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
                 results.append(data)
                 reads.append(Read(key, planned, start, target))
-            read_objects(planner, reads)
+            self._fill(planner, reads)
             return results
 
         return self._read(read, (key for key, _, _ in wanted))
@@ -113,7 +116,7 @@ class View:
         def read(planner: Planner) -> int:
             (planned,) = planner.plan([key], start + len(target))
             count = clip_range(key, planned[0].size, start, start + len(target))
-            read_objects(planner, [Read(key, planned, start, target[:count])])
+            self._fill(planner, [Read(key, planned, start, target[:count])])
             return count
 
         return self._read(read, [key])
@@ -136,9 +139,9 @@ class View:
         if mode != "rb":
             raise InvalidInput(f"a snapshot or pin is read-only, so it cannot be opened with {mode!r}; use 'rb'")
         check_key(key)
-        return self._open(key, None if self._hold else self._try_pin(key))
+        return self._open(key, None if self._hold else self._try_pin(key), self._watch)
 
-    def _open(self, key: str, pin: Pin | None) -> ObjectReader:
+    def _open(self, key: str, pin: Pin | None, watch: Watch | None = None) -> ObjectReader:
         view = View(self.name, self._access, pin.hold.id) if pin else self
         try:
             (planned,) = view._planner().plan([key])
@@ -146,7 +149,7 @@ class View:
             if pin:
                 pin.release()
             raise
-        return ObjectReader(view._planner, key, planned, pin)
+        return ObjectReader(view._planner, key, planned, pin, watch)
 
     def prefetch(
         self,
@@ -205,6 +208,14 @@ class View:
         if self._pin:
             self._pin.use()
         return Planner(self._access(), self._hold)
+
+    def _fill(self, planner: Planner, reads: builtins.list[Read]) -> None:
+        self._watch(reads)
+        read_objects(planner, reads)
+
+    def _watch(self, reads: Sequence[Read]) -> None:
+        if self._is_watched:
+            learner.watch(self, ((r.key, r.start, r.start + len(r.target), r.planned[0].size) for r in reads))
 
     def _read(self, read: Callable[[Planner], T], keys: Iterable[str]) -> T:
         try:

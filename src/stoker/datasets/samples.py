@@ -46,6 +46,7 @@ class Samples(HasLazy):
 
     def read(self, numbers: Sequence[int]) -> list[Sample]:
         pieces, finish = self.format.fetch(numbers)
+        self.storage.watch(pieces)
         return finish(self.storage.read(pieces))
 
     def left_out(self, limit: int) -> list[str]:

@@ -22,6 +22,7 @@ class BucketPlace(Place):
     def __init__(self, store: Store, location: Url, view: View) -> None:
         self.store, self.location, self.url = store, location, str(location)
         self._view, self._prefix = view, location.folder
+        view._is_watched = False
         self.is_writable = not location.snapshot
 
     @classmethod

@@ -47,6 +47,9 @@ class Storage(ABC, HasLazy):
     def counters(self) -> Counters:
         return Counters(())
 
+    def watch(self, pieces: Sequence[Piece]) -> None:
+        """These are about to be read by someone who, unlike a loader, has not said what comes next."""
+
     def read(self, pieces: Sequence[Piece]) -> list[bytes]:
         fresh = [new_bytes(stop - start) for _, start, stop, _ in pieces]
         self.read_into(pieces, [target for _, target in fresh])

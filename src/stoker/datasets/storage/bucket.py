@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from stoker.client.annex import Annex
+from stoker.client.learning import learner
 from stoker.client.plan_table import PlanTable, PlanTableWriter
 from stoker.client.stamped import Stamped, Version, first_keys
 from stoker.client.store import Store, view_of
@@ -85,6 +86,10 @@ class BucketStorage(Storage):
             if len(data) != len(targets[at]) or pieces[at][3] not in (None, crc32c(data)):
                 raise Corrupt(f"{key!r} does not match the index of {self.url}; run `stoker fsck`")
             targets[at][:] = data
+
+    def watch(self, pieces: Sequence[Piece]) -> None:
+        key, sizes = self.objects.key, self.objects.sizes
+        learner.watch(self._view, ((key(number), start, stop, sizes[number]) for number, start, stop, _ in pieces))
 
     def derived(self, name: str, build: Callable[[], TableWriter]) -> Table:
         return self._table(name, shelf.name_for(self.objects.digest, name), build, lambda table: True)
