@@ -65,7 +65,7 @@ def test_a_range_is_cut_from_every_kind_of_extent():
     assert list(cut_extents(extents, 50, 54, 73)) == [
         BlockExtent(6, ID, 104),
         ZeroExtent(10),
-        OriginExtent(3, "far", 7, "etag"),
+        OriginExtent(3, "far", 7, "etag", 7),
     ]
     assert list(cut_extents(extents, 50, 72, 99)) == [OriginExtent(8, "far", 9, "etag")]
 

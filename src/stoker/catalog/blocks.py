@@ -84,6 +84,16 @@ def condemn_chunks(context: Context, condemned: Iterable[Place]) -> None:
     context.db.executemany("UPDATE chunks SET condemned = TRUE, damaged = FALSE WHERE node = ? AND id = ?", condemned)
 
 
+def condemn_block(context: Context, layout: Layout) -> None:
+    condemn_chunks(context, places(layout))
+    # While its lease lasts, a stray repeat of its commit could bring it back, so the row stays to refuse that.
+    if context.row("SELECT 1 FROM leases WHERE id = ?", layout.block[:STEM_BYTES]):
+        sql = "UPDATE blocks SET condemned = TRUE, orphaned = coalesce(orphaned, 0) WHERE id = ?"
+        context.run(sql, layout.block)
+    else:
+        context.run("DELETE FROM blocks WHERE id = ?", layout.block)
+
+
 def used_ranges(context: Context, block: bytes) -> tuple[list[Range], int]:
     """The parts of a block that extents refer to, and how many extents do."""
     extents = [decode_reference(row[0]) for row in context.rows("SELECT extent FROM extents WHERE block = ?", block)]

@@ -1,18 +1,22 @@
 """Creating, configuring, opening, listing and deleting buckets."""
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from stoker.catalog.context import Context
 from stoker.catalog.keeper_messages import KeepBucket, KeptBucket, ListKeptBuckets
 from stoker.catalog.keys import grant, require_key
 from stoker.catalog.messages import (
     BucketInfo,
+    Cached,
     ConfigureBucket,
     CreateBucket,
     DeleteBucket,
     Grant,
     ListBuckets,
     OpenBucket,
+    OriginChange,
+    OriginSettings,
     Policy,
     PolicyChange,
 )
@@ -28,6 +32,27 @@ def policy_of(encoded: bytes | None) -> Policy:
     return msgspec.msgpack.decode(encoded, type=Policy) if encoded else Policy()
 
 
+def origin_of(context: Context) -> OriginSettings:
+    """Of the token's bucket, which must be a caching one."""
+    row = context.row("SELECT policy FROM buckets WHERE id = ?", context.claims.bucket)
+    if not (origin := policy_of(row and row[0]).origin):
+        raise InvalidInput("the bucket has no origin; give it one with `stoker bucket set --origin`")
+    return origin
+
+
+def _changed_origin(origin: OriginSettings | None, change: OriginChange) -> OriginSettings | None:
+    if not (given := {name: value for name, value in asdict(change).items() if value is not None}):
+        return origin
+    if not (origin or change.url):
+        raise InvalidInput("a TTL, a size limit, mirroring and staleness are for a caching bucket; give an origin too")
+    if origin and change.url not in (None, origin.url):
+        raise InvalidInput(
+            f"the bucket's origin is {origin.url}, and what it has recorded and filled is true of no other; "
+            f"create another bucket for {change.url}"
+        )
+    return replace(origin or OriginSettings(""), **given)
+
+
 def _changed(policy: Policy, change: PolicyChange) -> Policy:
     rules = {prefix: age for prefix, age in sorted((policy.expire_seconds | change.expire_seconds).items()) if age}
     if len(rules) > MAX_EXPIRY_RULES:
@@ -35,7 +60,9 @@ def _changed(policy: Policy, change: PolicyChange) -> Policy:
     for prefix in rules:
         check_prefix(prefix)
     history = policy.history_seconds if change.history_seconds is None else change.history_seconds
-    return Policy(change.compression or policy.compression, history, rules)
+    return Policy(
+        change.compression or policy.compression, history, rules, _changed_origin(policy.origin, change.origin)
+    )
 
 
 def _no_such_bucket(name: str) -> NotFound:
@@ -75,28 +102,49 @@ def open_bucket(context: Context, request: OpenBucket) -> Grant:
     require_key(context)
     access_key = context.claims.access_key
     row = context.row(
-        "SELECT id, access FROM buckets LEFT JOIN grants ON bucket = id AND access_key = ? WHERE name = ?",
+        "SELECT id, access, policy FROM buckets LEFT JOIN grants ON bucket = id AND access_key = ? WHERE name = ?",
         access_key,
         request.name,
     )
     if row is None:
         raise _no_such_bucket(request.name)
-    bucket, access = row
+    bucket, access, policy = row
     if context.claims.right is Right.ADMIN:
         access = Right.WRITE
     if access is None:
         raise AccessDenied(f"the key {access_key} has no access to the bucket {request.name!r}; use another key")
-    return grant(context, access_key, Right(access), bucket)
+    return _opened(context, Right(access), bucket, policy)
+
+
+def _opened(context: Context, right: Right, bucket: bytes, policy: bytes | None) -> Grant:
+    plain = grant(context, context.claims.access_key, right, bucket)
+    return replace(plain, origin=policy_of(policy).origin, writes=right.grants(Right.WRITE))
+
+
+def _cached(context: Context, bucket: bytes) -> Cached:
+    return Cached(
+        *context.row(
+            """SELECT coalesce(sum(length), 0), coalesce(sum(bytes), 0),
+            coalesce(sum(CASE WHEN pinned > ? THEN length END), 0), count(*)
+            FROM fill_blocks WHERE bucket = ? AND claimed IS NULL""",
+            *(context.now, bucket),
+        )
+    )
 
 
 def list_buckets(context: Context, request: ListBuckets) -> list[BucketInfo]:
     rows = context.rows(
-        """SELECT name, created, code, objects, bytes, policy FROM buckets
+        """SELECT id, policy, name, created, code, objects, bytes FROM buckets
         WHERE name IS NOT NULL AND (? OR id IN (SELECT bucket FROM grants WHERE access_key = ?)) ORDER BY name""",
         context.claims.right is Right.ADMIN,
         context.claims.access_key,
     )
-    return [BucketInfo(name, created, code, count, size, policy_of(p)) for name, created, code, count, size, p in rows]
+    infos = []
+    for id, encoded, name, created, code, count, size in rows:
+        policy = policy_of(encoded)
+        cached = _cached(context, id) if policy.origin else None
+        infos.append(BucketInfo(name, created, code, count, size, policy, cached))
+    return infos
 
 
 def list_kept_buckets(context: Context, request: ListKeptBuckets) -> list[KeptBucket]:
@@ -109,7 +157,8 @@ def list_kept_buckets(context: Context, request: ListKeptBuckets) -> list[KeptBu
 
 def keep_bucket(context: Context, request: KeepBucket) -> Grant:
     require_key(context)
-    return grant(context, context.claims.access_key, Right.KEEP, request.id)
+    row = context.row("SELECT policy FROM buckets WHERE id = ?", request.id)
+    return _opened(context, Right.KEEP, request.id, row and row[0])
 
 
 def delete_bucket(context: Context, request: DeleteBucket) -> None:
@@ -117,6 +166,9 @@ def delete_bucket(context: Context, request: DeleteBucket) -> None:
     if row is None:
         return
     name, objects, policy = row
+    if policy_of(policy).origin:  # the origin's own objects are not lost with it
+        sql = "SELECT count(size) FROM versions WHERE space = ? AND died = ? AND validator IS NULL"
+        (objects,) = context.row(sql, request.id, LIVE)
     history = policy_of(policy).history_seconds
     sql = f"SELECT 1 FROM versions WHERE space = ? AND died < {LIVE} AND ended > ? LIMIT 1"
     if history and not (objects or request.force) and context.row(sql, request.id, context.now - history):
@@ -128,5 +180,5 @@ def delete_bucket(context: Context, request: DeleteBucket) -> None:
             "delete them first, or force it"
         )
     context.run("UPDATE buckets SET name = NULL WHERE id = ?", request.id)
-    for table in ("holds", "stamps", "grants", "traffic_rules"):
+    for table in ("holds", "stamps", "grants", "traffic_rules", "refreshes"):
         context.run(f"DELETE FROM {table} WHERE bucket = ?", request.id)

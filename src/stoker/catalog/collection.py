@@ -9,9 +9,10 @@
 from contextlib import closing
 
 from stoker.catalog.backups import IN_A_BACKUP, delete_backup
-from stoker.catalog.blocks import SMALL_BLOCK_BYTES, condemn_chunks, decode_layout, places, used_ranges
+from stoker.catalog.blocks import SMALL_BLOCK_BYTES, condemn_block, decode_layout, used_ranges
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
+from stoker.catalog.fills import tidy_fills
 from stoker.catalog.garbage import Retention, grace_for
 from stoker.catalog.holds import OWNERLESS, delete_holds
 from stoker.catalog.keeper_messages import Collect, Collected, DeleteBackup
@@ -19,7 +20,6 @@ from stoker.catalog.nodes import RETURN_SECONDS
 from stoker.catalog.schema import LIVE
 from stoker.catalog.stamps import UNSTAMPED
 from stoker.catalog.uploads import end_upload
-from stoker.format.ids import STEM_BYTES
 from stoker.format.layout import Layout
 
 _UNFINISHED_BACKUP_SECONDS = 86400
@@ -36,6 +36,7 @@ def collect(context: Context, request: Collect) -> Collected:
             step.empty_bucket(bucket)
         else:
             step.sweep_bucket(bucket, policy_of(policy).history_seconds, tuple(cursor))
+    step.more |= tidy_fills(context, request.limit)
     step.sweep_uploads()
     step.review_blocks()
     return Collected(step.versions, step.more)
@@ -164,11 +165,5 @@ class _Step:
             WHERE id = ?""",
             block,
         )
-        if context.row(f"SELECT 1 FROM blocks WHERE id = ? AND {IN_A_BACKUP}", block):
-            return
-        condemn_chunks(context, places(layout))
-        # While its lease lasts, a stray repeat of its commit could bring it back, so the row stays to refuse that.
-        if context.row("SELECT 1 FROM leases WHERE id = ?", block[:STEM_BYTES]):
-            context.run("UPDATE blocks SET condemned = TRUE WHERE id = ?", block)
-        else:
-            context.run("DELETE FROM blocks WHERE id = ?", block)
+        if not context.row(f"SELECT 1 FROM blocks WHERE id = ? AND {IN_A_BACKUP}", block):
+            condemn_block(context, layout)

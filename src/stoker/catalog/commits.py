@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import msgspec
 
 from stoker.catalog.blocks import add_blocks, check_new_blocks, encode
+from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.messages import Commit, CommitGroup, Delete, Put, Receipt
 from stoker.catalog.plans import plan_range
@@ -70,6 +71,11 @@ def _attempt(context: Context, commit: Commit, new_blocks: dict[bytes, int], use
     return Receipt(change.sequence, context.now, None, change.ended)
 
 
+def _caches(context: Context) -> bool:
+    """In a caching bucket a delete leaves a marker, or the next refresh would bring the origin's object back."""
+    return bool(policy_of(context.row("SELECT policy FROM buckets WHERE id = ?", context.claims.bucket)[0]).origin)
+
+
 class _Change:
     """A commit that has passed its checks, as the rows that it will write."""
 
@@ -79,6 +85,7 @@ class _Change:
         self._new_blocks = new_blocks
         self._space = space_of(context, commit.into)
         self.sequence = context.sequence() + 1
+        self._marks_deletes = not commit.into and any(type(c) is Delete for c in commit.changes) and _caches(context)
         self._versions: list[tuple[object, ...]] = []
         self._extents: list[tuple[object, ...]] = []
         self._objects = self._bytes = 0  # what the space gains
@@ -136,7 +143,7 @@ class _Change:
         limits.check_key(change.key)
         now = self._context.now
         if isinstance(change, Delete):
-            if change.marker:
+            if change.marker or self._marks_deletes:
                 self._versions.append((self._space, key, self.sequence, version, None, now, 0, None))
             return
         size = page = in_page = 0
@@ -191,7 +198,11 @@ class _Change:
             f"UPDATE versions SET died = ?, ended = ? WHERE space = ? AND key = ? AND died = {LIVE}",
             [(self.sequence, context.now, self._space, key) for key in self._replaced],
         )
-        db.executemany(f"INSERT INTO versions VALUES (?, ?, {LIVE}, ?, ?, ?, ?, ?, ?, NULL)", self._versions)
+        db.executemany(
+            f"""INSERT INTO versions (space, key, died, born, id, size, modified, crc32c, attributes)
+            VALUES (?, ?, {LIVE}, ?, ?, ?, ?, ?, ?)""",
+            self._versions,
+        )
         db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?)", self._extents)
         if self._commit.ends:
             self._end_upload(self._commit.ends)

@@ -11,11 +11,12 @@ from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.holds import scope
 from stoker.catalog.messages import MAX_BATCH_KEYS, History, Listing, ListObjects, ListVersions, Stat
-from stoker.catalog.schema import PAST
+from stoker.catalog.schema import NO_CRC, PAST
 from stoker.catalog.uploads import space_of
 from stoker.format.plan import Attributes, ObjectInfo, VersionInfo
 
-_SELECT = """SELECT key, size, id, modified, crc32c, attributes FROM versions
+_COLUMNS = f"key, size, id, modified, nullif(crc32c, {NO_CRC}), attributes, validator"
+_SELECT = f"""SELECT {_COLUMNS} FROM versions
     WHERE space = ? AND died > ? AND born <= ? AND size IS NOT NULL"""
 
 _decode_attributes = msgspec.msgpack.Decoder(Attributes).decode
@@ -23,8 +24,8 @@ _decode_attributes = msgspec.msgpack.Decoder(Attributes).decode
 
 def _infos(rows: Iterable[Any]) -> list[ObjectInfo]:
     return [
-        ObjectInfo(key.decode(), size, id.hex(), modified, crc, _decode_attributes(rest).metadata if rest else {})
-        for key, size, id, modified, crc, rest in rows
+        ObjectInfo(key.decode(), size, id.hex(), modified, crc, _decode_attributes(rest).metadata if rest else {}, tag)
+        for key, size, id, modified, crc, rest, tag in rows
     ]
 
 
@@ -70,12 +71,12 @@ def list_versions(context: Context, request: ListVersions) -> History:
     bucket, prefix, after = context.claims.bucket, request.prefix.encode(), request.after[0].encode()
     history = policy_of(context.row("SELECT policy FROM buckets WHERE id = ?", bucket)[0]).history_seconds
     rows = context.rows(
-        """SELECT key, size, id, modified, crc32c, attributes, ended, born FROM versions
+        f"""SELECT {_COLUMNS}, ended, born FROM versions
         WHERE space = ? AND key >= ? AND key < ? AND (key > ? OR born > ?) AND size IS NOT NULL
         AND (ended IS NULL OR (? AND ended > ?)) ORDER BY key, died LIMIT ?""",
         *(bucket, max(prefix, after), prefix + (b"\0" if request.whole_key else PAST), after, request.after[1]),
         *(history > 0, context.now - history, MAX_BATCH_KEYS),
     )
-    infos = _infos(row[:6] for row in rows)
-    versions = [VersionInfo(*astuple(info), row[6]) for info, row in zip(infos, rows, strict=True)]  # type: ignore[call-arg]
-    return History(versions, (infos[-1].key, rows[-1][7]) if len(rows) == MAX_BATCH_KEYS else None)
+    infos = _infos(row[:7] for row in rows)
+    versions = [VersionInfo(*astuple(info), row[7]) for info, row in zip(infos, rows, strict=True)]  # type: ignore[call-arg]
+    return History(versions, (infos[-1].key, rows[-1][8]) if len(rows) == MAX_BATCH_KEYS else None)

@@ -29,11 +29,23 @@ DiskCondition = Literal["good", "full", "failing"]  # a node whose disk is not g
 # Keys and tokens
 
 
+class OriginSettings(Struct, frozen=True):
+    """What makes a bucket a caching one."""
+
+    url: str
+    ttl_seconds: Seconds = 0.0  # how long a fill stays after its last use; 0 is for ever
+    size_limit_bytes: Offset = 0  # of fills, as they lie on the nodes' disks; 0 is none
+    mirror: bool = False  # writes are copied to the origin
+    max_stale_seconds: Seconds = 0.0  # how long what the origin said of a key or a prefix is believed
+
+
 class Grant(Struct, array_like=True, frozen=True):
     token: bytes
     seconds: float  # how long it lasts, so that the holder needs no agreeing clock
     store: Id
     bucket: bytes = b""
+    origin: OriginSettings | None = None
+    writes: bool = False  # to the bucket
 
 
 class Key(Struct, frozen=True):
@@ -73,6 +85,15 @@ class Policy(Struct, frozen=True):
     compression: Codec = "none"
     history_seconds: Seconds = 0.0  # how long a version is kept once it has been replaced or deleted
     expire_seconds: dict[str, Seconds] = {}  # by prefix, the age at which objects are deleted
+    origin: OriginSettings | None = None
+
+
+class OriginChange(Struct, array_like=True, frozen=True):
+    url: _Name | None = None
+    ttl_seconds: Seconds | None = None
+    size_limit_bytes: Offset | None = None
+    mirror: bool | None = None
+    max_stale_seconds: Seconds | None = None
 
 
 class PolicyChange(Struct, array_like=True, frozen=True):
@@ -81,6 +102,16 @@ class PolicyChange(Struct, array_like=True, frozen=True):
     compression: Codec | None = None
     history_seconds: Seconds | None = None
     expire_seconds: dict[str, Seconds] = {}
+    origin: OriginChange = OriginChange()
+
+
+class Cached(Struct, frozen=True):
+    """What a caching bucket has filled from its origin."""
+
+    bytes: int  # of the origin's objects
+    stored_bytes: int  # on the nodes' disks, which is what the size limit counts
+    pinned_bytes: int  # of `bytes`
+    blocks: int
 
 
 class BucketInfo(Struct, frozen=True):
@@ -90,6 +121,7 @@ class BucketInfo(Struct, frozen=True):
     objects: int
     bytes: int
     policy: Policy
+    cached: Cached | None = None
 
 
 class CreateBucket(Request[None]):

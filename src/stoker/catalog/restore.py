@@ -10,6 +10,7 @@ from stoker.catalog.backups import end_backup
 from stoker.catalog.context import Context
 from stoker.catalog.database import Connection, Database
 from stoker.catalog.dump import DumpReader, Head, write_dump
+from stoker.catalog.fills import forget_fills
 from stoker.catalog.holds import OWNERLESS, delete_holds
 from stoker.catalog.schema import MIGRATIONS
 from stoker.catalog.vault import KEY_BYTES, Vault, unwrap, wrap
@@ -54,7 +55,8 @@ def build_catalog(path: Path, dump: DumpReader, master_key: bytes, *, new_keys: 
             unwrap(master_key, *context.row("SELECT signing_key, id FROM store"))  # raises if it is the wrong key
         context.run("UPDATE store SET epoch = epoch + 1, restored = TRUE, signing_key = ?", signing_key)
         delete_holds(context, f"name IS NULL AND {OWNERLESS}")
-        for rows in ("leases", "keeper", "blocks WHERE condemned"):
+        forget_fills(context)
+        for rows in ("leases", "keeper", "refreshes", "blocks WHERE condemned"):
             context.run(f"DELETE FROM {rows}")
         with suppress(Conflict):  # a dump that was made only to be restored at once has no record
             end_backup(context, dump.head.backup)

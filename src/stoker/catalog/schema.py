@@ -1,6 +1,7 @@
 """The catalog's tables. A migration is appended here and never edited once released."""
 
 LIVE = 2**62  # `died` of a version that has not been replaced
+NO_CRC = -1  # `crc32c` of an origin's object
 PAST = b"\xff"  # in no UTF-8, so prefix + PAST sorts after every key under the prefix
 
 MIGRATIONS = [
@@ -200,6 +201,55 @@ MIGRATIONS = [
         seen DOUBLE PRECISION NOT NULL,
         beat BLOB NOT NULL,
         PRIMARY KEY (access_key, id)
+    );
+    """,
+    """
+    ALTER TABLE versions ADD validator TEXT;                           -- if it is the origin's; see origin_names.py
+    ALTER TABLE versions ADD checked DOUBLE PRECISION;                 -- when the origin was known to have it
+    CREATE TABLE refreshes (
+        bucket BLOB NOT NULL,
+        prefix BLOB NOT NULL,
+        delimiter BLOB NOT NULL,
+        touched DOUBLE PRECISION NOT NULL,
+        listed DOUBLE PRECISION,      -- when the last listing that reached its end began
+        failure BLOB,                 -- of the last one
+        turn BLOB,                    -- the one that is running...
+        expires DOUBLE PRECISION,     -- ...and when it is taken for dead
+        wanted BOOLEAN NOT NULL DEFAULT FALSE,    -- a read-only key is waiting for the keeper to do it
+        PRIMARY KEY (bucket, prefix, delimiter)
+    ) WITHOUT ROWID;
+    CREATE INDEX wanted_refreshes ON refreshes (wanted) WHERE wanted;
+
+    CREATE TABLE fills (                                               -- see fills.py
+        bucket BLOB NOT NULL,
+        piece BLOB NOT NULL,
+        block BLOB NOT NULL,
+        position BIGINT NOT NULL,
+        crc32c BIGINT,                -- NULL while it is only claimed
+        PRIMARY KEY (bucket, piece)
+    ) WITHOUT ROWID;
+    CREATE INDEX fills_by_block ON fills (block, position);
+    CREATE TABLE fill_blocks (
+        block BLOB PRIMARY KEY,
+        bucket BLOB NOT NULL,
+        length BIGINT NOT NULL,
+        bytes BIGINT NOT NULL,        -- on the nodes' disks
+        claimed DOUBLE PRECISION,     -- until when; NULL once it is written
+        used DOUBLE PRECISION NOT NULL,
+        kept DOUBLE PRECISION NOT NULL DEFAULT 0,         -- until when the bucket's TTL does not count
+        pinned DOUBLE PRECISION NOT NULL DEFAULT 0,       -- until when nothing evicts it
+        unread BIGINT NOT NULL DEFAULT 0,                 -- bytes that were prefetched...
+        awaited DOUBLE PRECISION NOT NULL DEFAULT 0,      -- ...and until when they keep it
+        passing BOOLEAN NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX fill_blocks_by_use ON fill_blocks (bucket, used);
+    CREATE INDEX passing_fill_blocks ON fill_blocks (bucket, used, passing) WHERE passing;
+    CREATE INDEX claims ON fill_blocks (bucket, claimed) WHERE claimed IS NOT NULL;
+    CREATE TABLE fill_tallies (                                        -- see eviction.py
+        bucket BLOB PRIMARY KEY,
+        bytes BIGINT NOT NULL,
+        patience DOUBLE PRECISION NOT NULL,
+        ignored BIGINT NOT NULL
     );
     """,
 ]

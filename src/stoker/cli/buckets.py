@@ -8,7 +8,7 @@ import click
 from stoker.cli.options import bucket_name
 from stoker.cli.output import counted, dry_run_option, json_option, moment, say, say_json, say_table, size
 from stoker.client.arguments import policy_change
-from stoker.client.store import Policy, Store, connect
+from stoker.client.store import Cached, OriginSettings, Policy, Store, connect
 from stoker.client.urls import SCHEME
 from stoker.errors import Conflict, InvalidInput
 from stoker.format.durations import format_duration
@@ -23,6 +23,11 @@ def _rules(context: click.Context, option: click.Parameter, rules: tuple[str, ..
 
 def _policy_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
+        click.option("--max-stale", metavar="TIME", help="Believe what the origin said of names for so long. [0s]"),
+        click.option("--mirror/--no-mirror", default=None, help="Copy writes to the origin."),
+        click.option("--size-limit", metavar="SIZE", help="Of what is cached from the origin: 500GB, or off."),
+        click.option("--ttl", metavar="TIME", help="Drop what is cached once it is unused for so long: 7d, or off."),
+        click.option("--origin", metavar="URL", help="Cache s3://, az://, gs://, stoker+NAME:// or a directory."),
         click.option(
             "--expire",
             metavar="PREFIX=AGE",
@@ -47,6 +52,7 @@ def mb(bucket: str, exist_ok: bool, **options: Any) -> None:
 
     \b
     stoker mb stoker://data
+    stoker bucket create images --origin s3://corpus/images --ttl 7d --size-limit 2TB
     """
     name = bucket_name(bucket)
     connect().create_bucket(name, exist_ok, **options)
@@ -74,7 +80,25 @@ def rb(bucket: str, force: bool, dry_run: bool) -> None:
 
 @click.group("bucket")
 def bucket_group() -> None:
-    """Show and change a bucket's compression, history and expiry."""
+    """Create a bucket; show and change its compression, history, expiry and origin."""
+
+
+bucket_group.add_command(mb, "create")
+
+
+def _origin_rows(origin: OriginSettings) -> list[tuple[str, str]]:
+    return [
+        ("origin", origin.url),
+        ("ttl", format_duration(origin.ttl_seconds) if origin.ttl_seconds else "off"),
+        ("size limit", size(origin.size_limit_bytes) if origin.size_limit_bytes else "off"),
+        ("max stale", format_duration(origin.max_stale_seconds)),
+        ("mirror", "on" if origin.mirror else "off"),
+    ]
+
+
+def _cached_row(cached: Cached) -> tuple[str, str]:
+    pinned = f", {size(cached.pinned_bytes)} pinned" if cached.pinned_bytes else ""
+    return "cached", f"{size(cached.bytes)} ({size(cached.stored_bytes)} on disk){pinned}"
 
 
 def _policy_rows(policy: Policy) -> list[tuple[str, str]]:
@@ -83,6 +107,7 @@ def _policy_rows(policy: Policy) -> list[tuple[str, str]]:
         ("compression", policy.compression),
         ("history", format_duration(policy.history_seconds) if policy.history_seconds else "off"),
         *(("expire", rule) for rule in rules or ["off"]),
+        *(_origin_rows(policy.origin) if policy.origin else ()),
     ]
 
 
@@ -99,6 +124,7 @@ def _show(store: Store, name: str, as_json: bool) -> None:
                 ("data", f"{size(info.bytes)} in {counted(info.objects, 'object')}"),
                 ("code", info.code or "by the number of nodes"),
                 *_policy_rows(info.policy),
+                *([_cached_row(info.cached)] if info.cached else ()),
             ]
         )
 
@@ -122,8 +148,8 @@ def set_policy(bucket: str, dry_run: bool, as_json: bool, **options: Any) -> Non
     \b
     stoker bucket set data --history 30d --expire tmp/=7d
     """
-    if not any(options.values()):
-        raise click.UsageError("Nothing to set: give --compression, --history or --expire.")
+    if not any(options.values()) and options["mirror"] is None:
+        raise click.UsageError("Nothing to set: give --compression, --history, --expire, or an origin's option.")
     name, store = bucket_name(bucket), connect()
     if not dry_run:
         store.configure_bucket(name, **options)

@@ -88,7 +88,8 @@ def stat(url: str, as_json: bool) -> None:
             ("size", f"{info.size} ({size(info.size)})"),
             ("modified", moment(info.modified)),
             ("version", info.version),
-            ("crc32c", f"{info.crc32c:08x}"),
+            *([] if info.crc32c is None else [("crc32c", f"{info.crc32c:08x}")]),
+            *([] if info.validator is None else [("at the origin", info.validator)]),
             *(("metadata", f"{name}={value}") for name, value in info.metadata.items()),
         ]
     )

@@ -1,6 +1,7 @@
 """One process's access to one bucket: its token, and the way to the catalog and the nodes."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from stoker.catalog.messages import Grant, OpenBucket
 from stoker.client.cache.reader import Cache
@@ -12,6 +13,7 @@ from stoker.client.window import Turns
 from stoker.transport.service import Request
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Access:
@@ -36,6 +38,17 @@ class Access:
         self.learns = session.learns and not opening
         self.share = Share(session, nodes)
         self.misses = Misses(lambda report: session.line.call(report, token, 0))
+        self._attached: dict[tuple[object, bytes], Any] = {}
 
     def call(self, request: Request[R], within_seconds: float | None = None) -> R:
         return self.session.line.call(request, self.token, within_seconds)
+
+    def attached(self, kind: Callable[["Access"], T]) -> T:
+        """This process's one `kind(access)` for the bucket, for state that only some buckets need."""
+        name = kind, self.token.grant.bucket
+        made: T = self._attached.get(name) or self._attached.setdefault(name, kind(self))
+        return made
+
+    def attachments(self, kind: type[T]) -> list[T]:
+        """Those that have been made."""
+        return [made for made in list(self._attached.values()) if isinstance(made, kind)]

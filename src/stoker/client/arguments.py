@@ -1,6 +1,8 @@
 """Checks on what callers pass to the client, with errors that say what to pass instead."""
 
+import math
 import operator
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -8,7 +10,8 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any, cast, get_args
 
-from stoker.catalog.messages import LEAST_RATE, PolicyChange, SetTraffic
+from stoker.catalog.messages import LEAST_RATE, OriginChange, PolicyChange, SetTraffic
+from stoker.client.origins import open_origin
 from stoker.errors import InvalidInput
 from stoker.format.durations import Duration, parse_duration
 from stoker.format.extents import Codec
@@ -20,7 +23,8 @@ from stoker.format.traffic import TrafficClass
 Buffer = Any  # anything with the buffer protocol, which has no type before Python 3.12
 Rate = str | float
 
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_LEAST_LIMIT_BYTES = 1e6
 
 
 def _view(data: Buffer) -> memoryview:
@@ -103,7 +107,7 @@ def conditions_of(key: str, if_absent: bool, if_version: str | None) -> dict[str
 
 
 def policy_change(
-    compression: str | None, history: Duration | None, expire: Mapping[str, Duration | None] | None
+    compression: str | None, history: Duration | None, expire: Mapping[str, Duration | None] | None, **origin: Any
 ) -> PolicyChange:
     if compression is not None and compression not in get_args(Codec):
         raise InvalidInput(f"compression must be 'zstd' or 'none', not {compression!r:.60}")
@@ -116,12 +120,42 @@ def policy_change(
         if not rules[prefix] and age not in (None, "off"):
             raise InvalidInput(f"objects under {prefix!r} cannot expire at once; give an age, or 'off' for no rule")
     seconds = None if history is None else parse_duration(history, "history")
-    return PolicyChange(cast(Codec | None, compression), seconds, rules)
+    return PolicyChange(cast(Codec | None, compression), seconds, rules, _origin_change(**origin))
+
+
+def _origin_change(
+    origin: str | os.PathLike[str] | None = None,
+    ttl: Duration | None = None,
+    size_limit: int | str | None = None,
+    mirror: bool | None = None,
+    max_stale: Duration | None = None,
+) -> OriginChange:
+    if isinstance(origin, os.PathLike) or (isinstance(origin, str) and origin.startswith(("./", "../", "~"))):
+        origin = os.path.abspath(os.path.expanduser(origin))
+    if not isinstance(mirror, bool | None):
+        raise InvalidInput(f"mirror must be True or False, not {mirror!r:.60}")
+    ttl_seconds = None if ttl is None else parse_duration(ttl, "the TTL")
+    return OriginChange(
+        None if origin is None else open_origin(origin).url,
+        0 if ttl_seconds == math.inf else ttl_seconds,
+        None if size_limit is None else _size_limit(size_limit),
+        mirror,
+        None if max_stale is None else parse_duration(max_stale, "how stale names may be"),
+    )
+
+
+def _size_limit(limit: int | str) -> int:
+    if limit == "off":
+        return 0
+    number: Any = parse_bytes(limit) if isinstance(limit, str) else limit
+    if isinstance(number, Real) and _LEAST_LIMIT_BYTES <= cast(float, number) <= 2**62:
+        return int(cast(float, number))
+    raise InvalidInput(f"the size limit must be 'off', or bytes from 1MB up, as in 500GB; not {limit!r:.60}")
 
 
 def parse_bytes(text: str) -> float:
     """Zero for what is no size."""
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?((?:[kmg]i?)?)b?", text.strip().lower())
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?((?:[kmgt]i?)?)b?", text.strip().lower())
     return float(match[1]) * _UNITS[match[2]] if match else 0
 
 

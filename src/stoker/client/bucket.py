@@ -177,16 +177,24 @@ class Bucket(View):
         wanted = check_ranges(ranges)
         names = [source for source, _, _ in wanted]
         sources, crc = [], 0
-        with self.pin(os.path.commonprefix(names)) as view:  # noqa: RUF071 (keys are not paths)
-            for (name, start, stop), info in zip(wanted, view._stat_many(names), strict=True):
-                if length := clip_range(name, info.size, start, stop):
+        self._check(names)
+        with self._pin_recorded(os.path.commonprefix(names)) as view:  # noqa: RUF071 (keys are not paths)
+            draft = self._channel.draft()
+            clipped = [
+                (info, start, clip_range(name, info.size, start, stop))
+                for (name, start, stop), info in zip(wanted, view._stat_many(names), strict=True)
+            ]
+            if any(info.validator is not None for info, _, _ in clipped):
+                draft.put_ranges(key, clipped, attributes)
+                return draft.info(draft.commit())
+            for info, start, length in clipped:
+                if length:
                     sources.append(Source(length, bytes.fromhex(info.version), start))
-                if length == info.size:
+                if length == info.size and info.crc32c is not None:
                     crc = combine(crc, info.crc32c, length)
                 else:
                     for at in range(start, start + length, _CHECKSUM_BYTES):
-                        crc = crc32c(view.get(name, at, min(at + _CHECKSUM_BYTES, start + length)), crc)
-            draft = self._channel.draft()
+                        crc = crc32c(view.get(info.key, at, min(at + _CHECKSUM_BYTES, start + length)), crc)
             draft.compose(key, sources, crc, attributes)
             return draft.info(draft.commit())
 
@@ -217,6 +225,7 @@ class Bucket(View):
         """Name the present state of what is under `prefix`. It takes constant time and copies nothing."""
         check_snapshot_name(name)
         check_prefix(prefix)
+        self._refresh(prefix)
         return self._access().call(messages.CreateSnapshot(new_id(), name, prefix))
 
     def snapshots(self) -> builtins.list[messages.SnapshotInfo]:

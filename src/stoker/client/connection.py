@@ -3,6 +3,7 @@
 from stoker.client.access import Access
 from stoker.client.draft import Draft
 from stoker.client.endpoint import Config
+from stoker.client.fill_writer import settle
 from stoker.client.group import GroupCommitter
 from stoker.client.lease import Lease, Leases
 from stoker.client.nodes import Nodes
@@ -16,6 +17,10 @@ class _Live:
         self.session = Session(config, within_seconds)
         self.nodes = Nodes(self.session)
         self.buckets: dict[str, tuple[Leases, GroupCommitter]] = {}
+
+    def settle(self) -> None:
+        for leases, _ in list(self.buckets.values()):
+            settle(leases.access)
 
 
 class Connection:
@@ -40,8 +45,13 @@ class Connection:
             live.buckets[name][0].access.token.refresh()
         return live.buckets[name]
 
+    def settle(self) -> None:
+        """Wait for the fills that this process is still storing."""
+        self._live.get(lambda: _Live(self.config, None)).settle()
+
     def close(self) -> None:
         if live := self._live.pop():
+            live.settle()
             live.session.close()
 
 

@@ -6,13 +6,19 @@ from msgspec import Struct, structs
 
 from stoker.catalog.messages import Commit, Delete, Put, Receipt
 from stoker.client.commit import check_receipt, send_commits
+from stoker.client.object_reader import Read, read_objects
+from stoker.client.origin_names import names_of
 from stoker.client.packer import Packer
+from stoker.client.planner import Planner
 from stoker.errors import Conflict, NotFound
 from stoker.format import limits
+from stoker.format._kernel import new_bytes
 from stoker.format.checksum import crc32c
 from stoker.format.extents import Extent
 from stoker.format.ids import derive, new_stem
 from stoker.format.plan import SMALL_BYTES, Attributes, ObjectInfo, Source
+
+_COPY_BYTES = 32 * 2**20
 
 
 class _Object(Struct, gc=False):
@@ -55,8 +61,28 @@ class Draft:
         self._changes[key] = _Object(sum(piece.length for piece in pieces), crc, attributes, list(pieces))
 
     def copy(self, source: ObjectInfo, key: str) -> None:
+        attributes = Attributes(source.metadata) if source.metadata else None
+        if source.validator is not None or source.crc32c is None:
+            self.put_ranges(key, [(source, 0, source.size)], attributes)
+            return
         pieces = [Source(source.size, bytes.fromhex(source.version), 0)] if source.size else []
-        self.compose(key, pieces, source.crc32c, Attributes(source.metadata) if source.metadata else None)
+        self.compose(key, pieces, source.crc32c, attributes)
+
+    def put_ranges(
+        self, key: str, ranges: Sequence[tuple[ObjectInfo, int, int]], attributes: Attributes | None
+    ) -> None:
+        """Write the bytes of (version, start, length) anew. An origin's object cannot be shared: it may change."""
+        self._make_room(key, attributes)
+        planner, first, crc = Planner(self.packer.access, None), self.packer.position, 0
+        for info, start, length in ranges:
+            planned = planner.page(info.key, bytes.fromhex(info.version), 0)
+            for at in range(start, start + length, _COPY_BYTES):
+                _, data = new_bytes(min(_COPY_BYTES, start + length - at))
+                read_objects(planner, [Read(info.key, planned, at, data)])
+                self.packer.append(data, stable=True)
+                crc = crc32c(data, crc)
+        self.packer.append(memoryview(b""), stable=True, last=True)
+        self._changes[key] = _Object(self.packer.position - first, crc, attributes, first)
 
     def copy_own(self, source: str, key: str) -> None:
         """Copy what this draft has itself put under `source`."""
@@ -112,6 +138,8 @@ def commit_drafts(packer: Packer, drafts: Sequence[Draft]) -> list[Receipt]:
     """Commit drafts that share a packer, in one call. Each succeeds or fails by itself."""
     layouts = packer.finish()
     commits = [draft.message() for draft in drafts]
+    if names := names_of(packer.access):  # a key that only the origin has is not absent
+        names.look_up([key for commit in commits if not commit.into for key in commit.conditions])
     if packer.upload:
         commits.append(Commit(new_stem(), [], ends=packer.upload))
     receipts = send_commits(packer.access, layouts, commits)

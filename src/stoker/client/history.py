@@ -35,7 +35,9 @@ class Change(Struct, frozen=True):
 
 def looks_same(change: Change) -> bool:
     a, b = change.before, change.after
-    return bool(a and b and (a.size, a.crc32c, a.metadata) == (b.size, b.crc32c, b.metadata))
+    if not (a and b and (a.size, a.metadata) == (b.size, b.metadata)):
+        return False
+    return a.validator == b.validator if None in (a.crc32c, b.crc32c) else a.crc32c == b.crc32c
 
 
 def changed_versions(before: View, after: View, prefix: str) -> Iterator[Change]:

@@ -6,21 +6,17 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from stoker.client.access import Access
-from stoker.client.block_reader import read_spans
+from stoker.client.fills import OriginRange, read_origin
 from stoker.client.planner import Planned, Planner
-from stoker.client.process import this_process
 from stoker.client.rebuild import Span
 from stoker.client.retry import Deadline
+from stoker.client.stored import Framed, read_stored
 from stoker.errors import Corrupt, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.extents import BlockExtent, FrameExtent, ZeroExtent, cut_extents
-from stoker.format.layout import Layout
 from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES
 
 _ZEROS = memoryview(bytes(2**16))
-_FRAMES_BYTES = 16 * 2**20  # of compressed bytes that are held at once
-
-Framed = tuple[FrameExtent, Layout, memoryview]
 
 
 class Read(Struct, gc=False):
@@ -39,7 +35,7 @@ def read_objects(planner: Planner, reads: list[Read]) -> None:
         _plan_and_read_again(planner, failed)
     for read in rest:  # good pages are not enough if the extents that name them are wrong
         plan = read.planned[0]
-        if len(read.target) == plan.size <= SMALL_BYTES and crc32c(read.target) != plan.crc32c:
+        if len(read.target) == plan.size <= SMALL_BYTES and plan.crc32c not in (None, crc32c(read.target)):
             raise Corrupt(f"{read.key!r} does not match its checksum in the catalog; write it again")
 
 
@@ -99,6 +95,9 @@ def _read_small(access: Access, reads: list[Read]) -> list[Read]:
 
 def _by_plan_page(planner: Planner, read: Read) -> Iterator[Read]:
     start, target = read.start, read.target
+    if read.planned[0].crc32c is None:  # an origin's object is one extent, and the catalog may not know of it
+        yield read
+        return
     while target:
         page, at = divmod(start, PLAN_PAGE_BYTES)
         count = min(len(target), PLAN_PAGE_BYTES - at)
@@ -112,6 +111,7 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
     spans: list[Span] = []
     blocks: list[list[bytes]] = []
     framed: list[Framed] = []
+    far: list[OriginRange] = []
     for read in reads:
         plan, layouts = read.planned
         target = read.target
@@ -128,35 +128,13 @@ def _read_verified(access: Access, reads: list[Read]) -> list[tuple[Read, Stoker
                 for at in range(0, len(part), len(_ZEROS)):
                     part[at : at + len(_ZEROS)] = _ZEROS[: len(part) - at]
             else:
-                raise Unavailable(f"{read.key!r} is kept at an origin, which this release cannot read; upgrade Stoker")
+                far.append((extent, part))
         if target:
             raise Corrupt(f"the catalog's plan for {read.key!r} has a gap; run `stoker fsck`")
+    if far:
+        read_origin(access, far)
     failures = read_stored(access, spans, framed, verify=True)
     if not failures:
         return []
     errors = [next((failures[block] for block in own if block in failures), None) for own in blocks]
     return [(read, error) for read, error in zip(reads, errors, strict=True) if error]
-
-
-def read_stored(access: Access, spans: list[Span], framed: list[Framed], *, verify: bool) -> dict[bytes, StokerError]:
-    """Fill spans, and decode frames into their targets. They share their requests to the nodes."""
-    if not framed:
-        return read_spans(access, spans, verify=verify, cached=True)
-    from stoker.format.frames import decode_frames  # its libraries would slow every first use
-
-    failures: dict[bytes, StokerError] = {}
-    offsets = list(itertools.accumulate((extent.stored_length for extent, _, _ in framed), initial=0))
-    for _, numbers in itertools.groupby(range(len(framed)), lambda number: offsets[number] // _FRAMES_BYTES):
-        batch = list(numbers)
-        base = offsets[batch[0]]
-        with this_process().buffers.borrow(offsets[batch[-1] + 1] - base) as scratch:
-            parts = [(*framed[n], scratch[offsets[n] - base : offsets[n + 1] - base]) for n in batch]
-            frames = [(layout, extent.offset, stored) for extent, layout, _, stored in parts]
-            failures |= read_spans(access, frames if base else spans + frames, verify=verify, cached=True)
-            for extent, _, target, stored in parts:
-                try:
-                    if extent.block not in failures:
-                        decode_frames(extent, stored, target)
-                except Corrupt as error:
-                    failures[extent.block] = error.with_traceback(None)
-    return failures

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from stoker.client.access import Access
-from stoker.client.object_reader import Framed, read_stored
+from stoker.client.fills import OriginRange, read_origin
 from stoker.client.planner import Planned, Planner
 from stoker.client.rebuild import Span
+from stoker.client.stored import Framed, read_stored
 from stoker.errors import Corrupt
 from stoker.format.checksum import crc32c
-from stoker.format.extents import BlockExtent, Extent, FrameExtent
+from stoker.format.extents import BlockExtent, Extent, FrameExtent, OriginExtent
 from stoker.format.layout import Layout
 from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES
 from stoker.format.table import Table, TableWriter
@@ -81,19 +82,26 @@ class PlanTable:
         """Whether an object's first block is no longer where the table says."""
         plan, layouts = planned
         layout = layouts.get(getattr(plan.extents[0], "block", b"")) if plan.extents else None
+        if plan.extents and type(plan.extents[0]) is OriginExtent:  # it may have been mirrored and evicted
+            return bytes(self._others[self._firsts[number]]) != _encode(plan.extents[0])
         return bool(layout and layout != _decode_layout(self._layouts[self._blocks[self._firsts[number]]]))
 
     def read(self, access: Access, pieces: Sequence[Piece], targets: Sequence[memoryview]) -> list[int]:
         """Fill the targets. Returns the places among them of those that it could not."""
         # A small piece whose checksum is known is checked whole, which spares reading whole pages around it.
-        groups: dict[bool, tuple[list[Span], list[Framed]]] = {False: ([], []), True: ([], [])}
+        groups: dict[bool, tuple[list[Span], list[Framed], list[OriginRange]]] = {
+            False: ([], [], []),
+            True: ([], [], []),
+        }
         layouts: dict[int, Layout] = {}
         used = []
         for (number, start, _, crc), target in zip(pieces, targets, strict=True):
             by_pages = crc is None or len(target) > SMALL_BYTES
             used.append(self._follow(number, start, target, layouts, *groups[by_pages]))
         failed: set[bytes] = set()
-        for by_pages, (spans, framed) in groups.items():
+        for by_pages, (spans, framed, far) in groups.items():
+            if far:
+                read_origin(access, far, verify=by_pages)
             for block, error in read_stored(access, spans, framed, verify=by_pages).items():
                 failed.add(block)
                 if isinstance(error, Corrupt):
@@ -114,6 +122,7 @@ class PlanTable:
         layouts: dict[int, Layout],
         spans: list[Span],
         framed: list[Framed],
+        far: list[OriginRange],
     ) -> list[bytes] | None:
         """Add what fills one target, and return the blocks that it is in; or None if the table cannot say."""
         ends, first = self._ends, self._firsts[number]
@@ -123,6 +132,10 @@ class PlanTable:
             skip, length = start - (ends[at - 1] if at > first else 0), ends[at] - start
             part, target = target[:length], target[length:]
             extent = _decode_extent(other) if (other := self._others[at]) else None
+            if type(extent) is OriginExtent:
+                far.append((extent.cut(skip, len(part)), part))
+                start, at = start + length, at + 1
+                continue
             if not (extent is None or type(extent) is FrameExtent):
                 return None
             if (layout := layouts.get(block := self._blocks[at])) is None:

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self, cast
 
 from stoker.catalog.messages import CreateSnapshot, ListObjects
 from stoker.client.arguments import parse_id
+from stoker.client.origin_names import FIRST_PAGE
 from stoker.client.pin import Pin
 from stoker.client.store import Store
 from stoker.client.view import View
@@ -13,6 +14,7 @@ from stoker.format.plan import ObjectInfo
 
 
 def first_keys(view: View, prefix: str, limit: int) -> list[str]:
+    view._refresh(prefix, FIRST_PAGE)
     listing = view._access().call(ListObjects(prefix, "", "", limit, view._hold))
     return [cast(ObjectInfo, entry).key for entry in listing.entries]
 
@@ -44,6 +46,8 @@ class Stamped(View):
 
     def __init__(self, view: View, wanted: str | Version) -> None:
         """Of a prefix as `view` has it, or of an earlier version."""
+        if isinstance(wanted, str):
+            view._refresh(wanted)
         pin = Pin(view._access, wanted, view._hold, stamp=True) if isinstance(wanted, str) else wanted.pin(view)
         super().__init__(view.name, view._access, pin.hold.id, pin)
         assert pin.hold.stamp

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 
 from stoker.catalog import messages
 from stoker.catalog.cache_messages import CacheInfo, ListCaches
+from stoker.catalog.messages import Cached as Cached
+from stoker.catalog.messages import OriginSettings as OriginSettings
 from stoker.catalog.messages import Policy as Policy
 from stoker.catalog.messages import TrafficRule as TrafficRule
 from stoker.catalog.planes import parse_network
@@ -81,13 +83,27 @@ class Store:
         compression: str | None = None,
         history: Duration | None = None,
         expire: Mapping[str, Duration | None] | None = None,
+        origin: str | os.PathLike[str] | None = None,
+        ttl: Duration | None = None,
+        size_limit: int | str | None = None,
+        mirror: bool | None = None,
+        max_stale: Duration | None = None,
     ) -> Bucket:
         """`code` is an erasure code such as "10+4"; the default follows the number of failure domains.
 
         The other options are those of `configure_bucket`. A bucket that exists keeps its own.
         """
         check_bucket_name(name)
-        policy = policy_change(compression, history, expire)
+        policy = policy_change(
+            compression,
+            history,
+            expire,
+            origin=origin,
+            ttl=ttl,
+            size_limit=size_limit,
+            mirror=mirror,
+            max_stale=max_stale,
+        )
         request = messages.CreateBucket(new_id(), name, None if code is None else Code.parse(code), policy)
         if exist_ok:
             with suppress(NotFound):  # first, so that a key which cannot create buckets can still open one
@@ -103,17 +119,40 @@ class Store:
         compression: str | None = None,
         history: Duration | None = None,
         expire: Mapping[str, Duration | None] | None = None,
+        origin: str | os.PathLike[str] | None = None,
+        ttl: Duration | None = None,
+        size_limit: int | str | None = None,
+        mirror: bool | None = None,
+        max_stale: Duration | None = None,
     ) -> Policy:
         """Change the settings that are given, and return them all.
 
         `compression` is "zstd" or "none", for what is written from now on. `history` is how long replaced and
         deleted versions are kept, such as "30d". `expire` maps prefixes to the age at which their objects are
         deleted, or to None to drop that rule.
+
+        `origin` makes it a caching bucket over a directory, a cloud's URL or another store's. What it has filled from
+        there goes once it has been unused for `ttl`, or to stay within `size_limit`, such as "500GB"; "off" lifts
+        either. `max_stale` is how long what the origin has said of a key or a prefix is believed: by default, not at
+        all. With `mirror`, writes are copied to the origin.
         """
         check_bucket_name(name)
-        request = messages.ConfigureBucket(name, policy_change(compression, history, expire))
-        policy = self._connection.session().call(request)
-        self._connection.bucket(name)[0].retire()  # its grant has the old settings
+        change = policy_change(
+            compression,
+            history,
+            expire,
+            origin=origin,
+            ttl=ttl,
+            size_limit=size_limit,
+            mirror=mirror,
+            max_stale=max_stale,
+        )
+        policy = self._connection.session().call(messages.ConfigureBucket(name, change))
+        leases, _ = self._connection.bucket(name, reopen=True)  # its grants have the old settings
+        leases.retire()
+        if policy.origin:
+            self._connection.settle()
+            leases.access.share.pay()
         return policy
 
     def bucket(self, name: str) -> Bucket:
@@ -123,12 +162,14 @@ class Store:
 
     def buckets(self) -> list[messages.BucketInfo]:
         """The buckets that this key may read."""
+        self._connection.settle()
         return self._connection.session().call(messages.ListBuckets())
 
     def delete_bucket(self, name: str, *, force: bool = False) -> None:
         """Delete an empty bucket; with `force`, also one that has objects or snapshots."""
         check_bucket_name(name)
         access = self._connection.bucket(name, reopen=True)[0].access
+        self._connection.settle()
         access.session.call(messages.DeleteBucket(access.token.grant.bucket, bool(force)))
         access.share.pay()
 

@@ -90,7 +90,7 @@ class Transaction:
         with suppress(NotFound):
             if self._pinned and self._pinned[-1].stat(key) == info:
                 return info
-        self._pinned.append(self._bucket.pin())
+        self._pinned.append(self._bucket._pin_recorded(""))
         return self._pinned[-1].stat(key)
 
     @contextmanager

@@ -82,7 +82,7 @@ class Upload:
                 raise NotFound(f"the upload has no part {name!r}; put it first")
             if part.size:
                 sources.append(Source(part.size, bytes.fromhex(part.version), 0))
-                crc = combine(crc, part.crc32c, part.size)
+                crc = combine(crc, cast(int, part.crc32c), part.size)
         draft = self._channel.draft(ends=self._id)
         draft.compose(key, sources, crc, attributes_of(metadata))
         return draft.info(draft.commit())

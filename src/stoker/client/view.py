@@ -12,7 +12,9 @@ from stoker.client.access import Access
 from stoker.client.arguments import Buffer, check_range, check_ranges, clip_range, writable
 from stoker.client.files import ObjectReader, Watch
 from stoker.client.learning import learner
+from stoker.client.fills import OriginChanged
 from stoker.client.object_reader import Read, read_objects
+from stoker.client.origin_names import CheckingPlanner, Unrecorded, info_of, names_of
 from stoker.client.pin import Pin
 from stoker.client.planner import Planner, VersionGone, no_such_object
 from stoker.client.prefetch import Prefetch
@@ -22,6 +24,8 @@ from stoker.format.limits import check_key, check_prefix
 from stoker.format.plan import ObjectInfo
 
 T = TypeVar("T")
+
+_CHANGED_TRIES = 5  # at an object that keeps changing at the origin
 
 
 class Prefix(Struct, frozen=True):
@@ -139,7 +143,9 @@ class View:
         if mode != "rb":
             raise InvalidInput(f"a snapshot or pin is read-only, so it cannot be opened with {mode!r}; use 'rb'")
         check_key(key)
-        return self._open(key, None if self._hold else self._try_pin(key), self._watch)
+        if self._hold or self._check([key]):  # what is not recorded cannot be pinned, and its validator does as well
+            return self._open(key, None, self._watch)
+        return self._open(key, self._try_pin(key), self._watch)
 
     def _open(self, key: str, pin: Pin | None, watch: Watch | None = None) -> ObjectReader:
         view = View(self.name, self._access, pin.hold.id) if pin else self
@@ -170,8 +176,7 @@ class View:
         return self._stat_many([key])[0]
 
     def exists(self, key: str) -> bool:
-        check_key(key)
-        return self._planner().access.call(Stat([key], self._hold)) != [None]
+        return bool(self._existing([key]))
 
     @overload
     def list(self, prefix: str = "", *, after: str = "") -> Iterator[ObjectInfo]: ...
@@ -185,11 +190,17 @@ class View:
         check_prefix(prefix)
         check_prefix(after, "key")
         check_prefix(delimiter or "", "delimiter")
+        self._refresh(prefix, delimiter or "")
         return self._list(ListObjects(prefix, delimiter or "", after, MAX_BATCH_KEYS, self._hold))
 
     def pin(self, prefix: str = "") -> "View":
         """What is under `prefix` now, kept as it is until the view is closed or has been dropped for an hour."""
         check_prefix(prefix)
+        self._refresh(prefix)
+        return self._pin_recorded(prefix)
+
+    def _pin_recorded(self, prefix: str) -> "View":
+        """In a caching bucket, this has only what has been asked for before."""
         pin = Pin(self._access, prefix, self._hold)
         return FrozenView(self.name, self._access, pin.hold.id, pin)
 
@@ -207,7 +218,18 @@ class View:
     def _planner(self) -> Planner:
         if self._pin:
             self._pin.use()
-        return Planner(self._access(), self._hold)
+        access = self._access()
+        return CheckingPlanner(access) if access.token.grant.origin and not self._hold else Planner(access, self._hold)
+
+    def _refresh(self, prefix: str, delimiter: str = "") -> None:
+        """Have a caching bucket record what its origin has under a prefix."""
+        if not self._hold and (names := names_of(self._access())):
+            names.refresh(prefix, delimiter)
+
+    def _check(self, keys: Sequence[str]) -> Unrecorded:
+        """Likewise, under these keys."""
+        names = None if self._hold else names_of(self._access())
+        return names.look_up(keys) if names else {}
 
     def _fill(self, planner: Planner, reads: builtins.list[Read]) -> None:
         self._watch(reads)
@@ -219,7 +241,7 @@ class View:
 
     def _read(self, read: Callable[[Planner], T], keys: Iterable[str]) -> T:
         try:
-            return read(self._planner())
+            return self._read_latest(read)
         except VersionGone:
             if self._hold:
                 raise
@@ -227,6 +249,15 @@ class View:
         pin = self._try_pin(os.path.commonprefix(builtins.list(keys)))  # noqa: RUF071 (keys are not paths)
         with View(self.name, self._access, pin.hold.id if pin else None, pin) as view:
             return read(view._planner())
+
+    def _read_latest(self, read: Callable[[Planner], T]) -> T:
+        planner = self._planner()
+        for _ in range(0 if self._hold else _CHANGED_TRIES):
+            try:
+                return read(planner)
+            except OriginChanged:  # start over, whole, with the new object
+                planner = CheckingPlanner(planner.access, force=True)
+        return read(planner)
 
     def _stat_many(self, keys: Sequence[str]) -> builtins.list[ObjectInfo]:
         infos = []
@@ -244,7 +275,9 @@ class View:
             check_key(key)
         access = self._planner().access
         for at in range(0, len(keys), MAX_BATCH_KEYS):
-            yield from access.call(Stat(builtins.list(keys[at : at + MAX_BATCH_KEYS]), self._hold))
+            unrecorded = self._check(batch := builtins.list(keys[at : at + MAX_BATCH_KEYS]))
+            for key, info in zip(batch, access.call(Stat(batch, self._hold)), strict=True):
+                yield info if key not in unrecorded else info_of(entry) if (entry := unrecorded[key]) else None
 
     def _try_pin(self, prefix: str) -> Pin | None:
         try:

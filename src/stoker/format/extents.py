@@ -73,16 +73,23 @@ class ZeroExtent(Struct, array_like=True, frozen=True, gc=False, tag=2):
         return type(self)(length)
 
 
-class OriginExtent(Struct, array_like=True, frozen=True, gc=False, tag=3):
+class OriginExtent(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True, tag=3):
     """A range of an object at the bucket's origin, good for as long as `validator` (an ETag) matches."""
 
     length: Length
     key: Annotated[str, Meta(max_length=1024)]
     offset: Offset
     validator: Annotated[str, Meta(max_length=1024)]
+    beyond: Offset = 0  # how many bytes the object has after the range
+
+    @property
+    def object_size(self) -> int:
+        return self.offset + self.length + self.beyond
 
     def cut(self, skip: int, length: int) -> Self:
-        return type(self)(length, self.key, self.offset + skip, self.validator)
+        return type(self)(
+            length, self.key, self.offset + skip, self.validator, self.beyond + self.length - skip - length
+        )
 
 
 Extent = BlockExtent | FrameExtent | ZeroExtent | OriginExtent

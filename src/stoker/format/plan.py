@@ -30,9 +30,10 @@ class ObjectInfo(Struct, array_like=True, frozen=True, gc=False):
     key: str
     size: int
     version: str  # opaque, and never used again
-    modified: float  # seconds since 1970, by the catalog's clock
-    crc32c: int
+    modified: float  # seconds since 1970, by the catalog's clock or the origin's
+    crc32c: int | None  # an origin does not say
     metadata: dict[str, str] = {}
+    validator: str | None = None  # if it is the origin's object: what changes there whenever its bytes do
 
 
 class VersionInfo(ObjectInfo, frozen=True):
@@ -52,7 +53,7 @@ class Source(Struct, array_like=True, frozen=True, gc=False, tag=4):
         return type(self)(length, self.version, self.offset + skip)
 
 
-class Plan(Struct, array_like=True, frozen=True, gc=False):
+class Plan(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     """A version and those of its extents that cover the range asked for.
 
     The extents are hints, which the keeper may change. The version's bytes never change.
@@ -60,9 +61,10 @@ class Plan(Struct, array_like=True, frozen=True, gc=False):
 
     version: Id
     size: Offset
-    crc32c: Crc
+    crc32c: Crc | None
     position: Offset  # where in the object the first extent starts
     extents: list[Extent]
+    validator: str | None = None  # as in ObjectInfo
 
 
 def check_plans(plans: Iterable[Plan | None], layouts: Mapping[bytes, Layout]) -> None:

@@ -96,6 +96,9 @@ class Table:
                 raise Corrupt("the table is shorter than its columns")
             self._columns[name] = rest[start:length].cast(_CODES[width])
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
     def numbers(self, name: str) -> memoryview:
         return self._columns[name]
 

@@ -24,7 +24,9 @@ def expired(site: Site, bucket: KeptBucket) -> Iterator[ObjectInfo]:
         inner = tuple(other for other in rules if other != prefix and other.startswith(prefix))
         request = ListObjects(prefix, "", "", MAX_BATCH_KEYS, None)
         for info in list_pages(lambda: site.leases(bucket.id).access, request):
-            if isinstance(info, ObjectInfo) and info.modified <= bucket.now - age and not info.key.startswith(inner):
+            if not isinstance(info, ObjectInfo) or info.validator is not None:  # what the origin has is its own affair
+                continue
+            if info.modified <= bucket.now - age and not info.key.startswith(inner):
                 yield info
 
 

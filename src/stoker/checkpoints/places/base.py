@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     size: int
     modified: float  # by the place's clock
     version: str = ""  # in a bucket
-    crc32c: int = 0  # likewise
+    crc32c: int | None = None  # likewise, unless its bytes are the origin's and so cannot be shared
 
 
 class Composition(NamedTuple):

@@ -36,7 +36,13 @@ class BucketPlace(Place):
 
     def list(self, prefix: str = "") -> Sequence[Entry]:
         return [
-            Entry(info.key.removeprefix(self._prefix), info.size, info.modified, info.version, info.crc32c)
+            Entry(
+                info.key.removeprefix(self._prefix),
+                info.size,
+                info.modified,
+                info.version,
+                None if info.validator else info.crc32c,
+            )
             for info in self._view.list(self._prefix + prefix)
         ]
 

@@ -88,10 +88,13 @@ def _shared(checkpoint: Checkpoint, target: Place, folder: str) -> dict[str, Com
     source = checkpoint.place
     entries = {name: checkpoint.saved.objects[name] for name, _ in checkpoint.manifest.parts}
     if isinstance(source, BucketPlace) and isinstance(target, BucketPlace) and source.home() == target.home():
-        return {
+        shared: dict[str, Composition | None] = {
             name: Composition([Source(entry.size, bytes.fromhex(entry.version), 0)], entry.crc32c)
             for name, entry in entries.items()
+            if entry.crc32c is not None
         }
+        if len(shared) == len(entries):
+            return shared
     if target.copy_from(source, {folder + name: entry.key for name, entry in entries.items()}):
         return dict.fromkeys(entries)
     return None

@@ -42,7 +42,7 @@ class Files(Format):
                     sample["label"] = self._labels[_class_of(objects, number)]
             return samples
 
-        return Fetch([(number, 0, objects.sizes[number], objects.crcs[number]) for number in numbers], finish)
+        return Fetch([objects.whole(number) for number in numbers], finish)
 
     def object_of(self, number: int) -> int:
         return number

@@ -148,7 +148,8 @@ class BucketStorage(Storage):
         while batch := list(itertools.islice(infos, _BATCH_OBJECTS)):
             wanted = [info for info in batch if not is_litter(info.key.removeprefix(folder))]
             for info in wanted:
-                objects.add(info.key.removeprefix(folder), info.size, info.crc32c)
+                mark = str(info.validator) if info.crc32c is None else info.crc32c
+                objects.add(info.key.removeprefix(folder), info.size, mark)
             plans.add(self._view._planner(), [info.key for info in wanted])
             litter, count = litter + len(batch) - len(wanted), count + len(wanted)
         if not count:

@@ -29,17 +29,20 @@ class ObjectsWriter:
         self._names = table.blobs("names")
         self._sizes = table.numbers("sizes")
         self._crcs = table.numbers("crcs", "I")
+        self._unchecked = table.numbers("without crcs", "B")
         self._digest = hashlib.blake2b(digest_size=8)
 
-    def add(self, name: str, size: int, crc: int) -> None:
+    def add(self, name: str, size: int, crc: int | str) -> None:
+        """In place of the CRC32C, an origin's object has its validator."""
         if name.endswith(INCOMPLETE):
             raise InvalidInput(
                 f"{self._folder + name!r} marks data that was never finished; wait, or delete it all and write it again"
             )
         self._names.append(name.encode())
         self._sizes.append(size)
-        self._crcs.append(crc)
-        self._digest.update(f"{len(name)} {name} {size} {crc}\n".encode())
+        self._crcs.append(0 if isinstance(crc, str) else crc)
+        self._unchecked.append(isinstance(crc, str))
+        self._digest.update(f"{len(name)} {name} {size} {crc!r}\n".encode())
 
     def finish(self, litter: int) -> TableWriter:
         self._table.facts |= {"folder": self._folder, "digest": self._digest.hexdigest(), "litter": litter}
@@ -55,9 +58,14 @@ class Objects:
         self.name = table.blobs("names").text  # below the folder
         self.sizes = table.numbers("sizes")
         self.crcs = table.numbers("crcs")
+        self._unchecked = table.numbers("without crcs") if "without crcs" in table else None
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def whole(self, number: int) -> tuple[int, int, int, int | None]:
+        """The piece that is all of an object."""
+        return number, 0, self.sizes[number], None if self._unchecked and self._unchecked[number] else self.crcs[number]
 
     def key(self, number: int) -> str:
         return self.folder + self.name(number)

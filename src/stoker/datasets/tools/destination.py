@@ -76,7 +76,7 @@ class Destination:
                 with source.open(batch[0]) as stream, self.create(names[0]) as file:
                     shutil.copyfileobj(stream, file)
             else:
-                contents = source.read([(number, 0, objects.sizes[number], objects.crcs[number]) for number in batch])
+                contents = source.read([objects.whole(number) for number in batch])
                 for skipped in place.write(list(zip(names, [_ANY] * len(batch), contents, strict=True))):
                     if skipped:
                         raise skipped
