@@ -146,11 +146,11 @@ def test_zeros_and_frames_are_stored_composed_and_read(rig):
     assert rig.bucket.get("part", 5) == whole[300_005:400_000] + whole[1:10]
 
 
-def test_an_origin_extent_is_kept_and_composed_but_not_read(rig):
+def test_an_origin_extent_is_kept_and_composed_but_needs_an_origin_to_be_read(rig):
     version = derive(rig.commit(m.Put("k", 0, [OriginExtent(100, "far", 10, "etag")])).id, 0)
     rig.commit(m.Put("part", 0, [Source(5, version, 20)]))
     assert rig.call(m.GetPlans(["part"], None, 5)).plans[0].extents == [OriginExtent(5, "far", 30, "etag", 75)]
-    with pytest.raises(Unavailable, match="origin"):
+    with pytest.raises(Corrupt, match="no origin"):
         rig.bucket.get("part")
 
 
