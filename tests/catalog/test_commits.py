@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from stoker import AccessDenied, Conflict, InvalidInput, NotFound, OutcomeUnknown, Unavailable
+from stoker import AccessDenied, Conflict, Corrupt, InvalidInput, NotFound, OutcomeUnknown
 from stoker.catalog import messages as m
 from stoker.catalog.commits import RECEIPT_SECONDS
 from stoker.catalog.leases import LEASE_SECONDS

@@ -11,8 +11,8 @@ from stoker.catalog.messages import MAX_BATCH_KEYS, Listing, ListObjects, Stat
 from stoker.client.access import Access
 from stoker.client.arguments import Buffer, check_range, check_ranges, clip_range, writable
 from stoker.client.files import ObjectReader, Watch
-from stoker.client.learning import learner
 from stoker.client.fills import OriginChanged
+from stoker.client.learning import learner
 from stoker.client.object_reader import Read, read_objects
 from stoker.client.origin_names import CheckingPlanner, Unrecorded, info_of, names_of
 from stoker.client.pin import Pin
