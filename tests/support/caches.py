@@ -43,7 +43,8 @@ class HostCache:
     def stop(self, how=signal.SIGTERM):
         if self.process.poll() is None:
             self.process.send_signal(how)
-        self.process.communicate()
+        self.process.wait()
+        self.process.stdout.close()
 
     def freeze(self):
         (process := psutil.Process(self.process.pid)).suspend()
@@ -65,3 +66,10 @@ class HostCache:
         """As of its last beat."""
         with self.cluster.connect(cache=False) as store:
             return next(info for info in store.caches() if info.address == self.address)
+
+
+def sources(store, read):
+    """How many bytes a read took from the nodes, and how many from caches. It must return that they were right."""
+    before = store.stats()
+    assert read()
+    return tuple(store.stats()[name] - before[name] for name in ("bytes_from_nodes", "bytes_from_cache"))

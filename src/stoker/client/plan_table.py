@@ -86,6 +86,21 @@ class PlanTable:
             return bytes(self._others[self._firsts[number]]) != _encode(plan.extents[0])
         return bool(layout and layout != _decode_layout(self._layouts[self._blocks[self._firsts[number]]]))
 
+    def extents(self, piece: Piece) -> Iterator[tuple[Extent, Layout | None]]:
+        number, start, stop, _ = piece
+        ends, first = self._ends, self._firsts[number]
+        at = bisect.bisect_right(ends, start, first, self._firsts[number + 1])
+        while start < stop:
+            begin, other = ends[at - 1] if at > first else 0, self._others[at]
+            extent = _decode_extent(other) if other else None
+            in_block = extent is None or type(extent) is FrameExtent
+            layout = _decode_layout(self._layouts[self._blocks[at]]) if in_block else None
+            if layout and not extent:
+                extent = BlockExtent(ends[at] - begin, layout.block, self._offsets[at])
+            assert extent
+            yield extent.cut(start - begin, min(stop, ends[at]) - start), layout
+            start, at = ends[at], at + 1
+
     def read(self, access: Access, pieces: Sequence[Piece], targets: Sequence[memoryview]) -> list[int]:
         """Fill the targets. Returns the places among them of those that it could not."""
         # A small piece whose checksum is known is checked whole, which spares reading whole pages around it.

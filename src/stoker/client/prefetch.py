@@ -1,14 +1,15 @@
 """Bringing bytes nearer before they are read: from an origin into the store, and from there into the hosts' caches."""
 
+import itertools
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from stoker.catalog.messages import MAX_BATCH_KEYS
 from stoker.client.access import Access
-from stoker.client.cache.messages import TIERS, Guessing, Keeping, Purpose, Tier
+from stoker.client.cache.messages import TIERS, Announcing, Guessing, Keeping, Pace, Purpose, Tier
 from stoker.client.cache.reader import locate_for
 from stoker.client.planner import Planned, Planner
 from stoker.errors import InvalidInput, NoSpace, NotFound, Unavailable
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from stoker.client.view import View
 
 Placed = tuple[Extent, Layout | None]
+P = TypeVar("P", Placed, tuple[Extent, Layout | None, int])
 BlockRange = tuple[Layout, int, int]  # with an offset and a length
 
 BATCH_BYTES, BATCH_EXTENTS = 32 * 2**20, 2048
@@ -60,6 +62,21 @@ def prefetch_ranges(planner: Planner, ranges: Sequence[tuple[str, int, int | Non
     return size
 
 
+def announce(access: Access, extents: Iterable[tuple[Extent, Layout | None, int]], pace: Pace) -> None:
+    """Each is to be read at its step."""
+    batch: list[tuple[Extent, Layout | None, int]] = []
+    for batch in _batches(extents):
+        ranges, steps = [], []
+        for at_origin, group in itertools.groupby(batch, lambda one: isinstance(one[0], OriginExtent)):
+            own = list(group)
+            for some in [own] if at_origin else [[one] for one in own]:  # fetched together, and due with the first
+                ranges += (found := in_store(access, [one[:2] for one in some]))
+                steps += [some[0][2]] * len(found)
+        in_cache(access, ranges, Announcing(pace, steps))
+    if not batch:
+        in_cache(access, [], Announcing(pace, []))
+
+
 def _extents(planner: Planner, ranges: Sequence[tuple[str, int, int | None]]) -> Iterator[Placed]:
     for at in range(0, len(ranges), MAX_BATCH_KEYS):
         some = ranges[at : at + MAX_BATCH_KEYS]
@@ -79,7 +96,7 @@ def _extents_of(planner: Planner, key: str, planned: Planned, start: int, stop: 
         start = end
 
 
-def _batches(extents: Iterable[Placed]) -> Iterator[list[Placed]]:
+def _batches(extents: Iterable[P]) -> Iterator[list[P]]:
     batch, size = [], 0
     for placed in extents:
         batch.append(placed)

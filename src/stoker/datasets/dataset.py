@@ -51,6 +51,10 @@ class Data(ABC):
         """The samples at a place."""
 
     @abstractmethod
+    def _plain(self) -> "Data":
+        """The same samples with none of the user's code, which a helper process could not import."""
+
+    @abstractmethod
     def close(self) -> None:
         """Release the pin. Otherwise it lapses an hour after the dataset has been dropped."""
 
@@ -153,6 +157,9 @@ class Dataset(Data):
         order = order_of(self._samples.format, shuffle, seed)
         return lambda place: [(0, number) for number in order(place.epoch, place.positions)]
 
+    def _plain(self) -> "Dataset":
+        return Dataset._of(self._samples)
+
     def _finish(self, number: int, sample: Sample) -> Any:
         try:
             return self.transform(self._convert(sample)) if self.transform else self._convert(sample)
@@ -205,3 +212,8 @@ class Mixture(Data):
             (order_of(part._samples.format, shuffle, seed, at), len(part)) for at, part in enumerate(self.datasets)
         ]
         return lambda place: self._blend.picks(orders, place.earlier + place.positions.start, len(place.positions))
+
+    def _plain(self) -> "Mixture":
+        plain = Mixture([part._plain() for part in self.datasets], self._blend.shares, self._size)
+        plain._blend = self._blend
+        return plain

@@ -8,15 +8,19 @@ from typing import Any
 import msgspec
 
 from stoker.client.arguments import whole_number
+from stoker.client.process import ProcessLocal
 from stoker.datasets.batches import Batches
 from stoker.datasets.dataset import Data
+from stoker.datasets.look_ahead import Course, LookAhead
 from stoker.datasets.order import ORDER_VERSION, Shuffle
 from stoker.datasets.read_ahead import ReadAhead
 from stoker.datasets.schedule import Era, Place, Schedule, Slot, resumed
 from stoker.datasets.state import State, adopt, parse_state, sources_of
 from stoker.errors import InvalidInput
+from stoker.format.durations import parse_duration
 
 READ_AHEAD_BYTES = 128 * 2**20
+PREFETCH_SECONDS = 180
 
 
 class Loader:
@@ -39,6 +43,7 @@ class Loader:
         dp_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         read_ahead_bytes: int = READ_AHEAD_BYTES,
+        prefetch_seconds: float = PREFETCH_SECONDS,
     ) -> None:
         if not isinstance(dataset, Data):
             raise InvalidInput(f"Loader takes Stoker's Dataset or Mixture, not a {type(dataset).__name__}")
@@ -60,6 +65,8 @@ class Loader:
         )
         self._collate_fn = collate_fn
         self._read_ahead_bytes = whole_number(read_ahead_bytes, "read_ahead_bytes", 0)
+        self._prefetch_seconds = parse_duration(prefetch_seconds, "prefetch_seconds")
+        self._look_ahead: ProcessLocal[LookAhead] = ProcessLocal()
         self._eras: tuple[Era, ...] = (self._batching,)
         self._skips: tuple[tuple[int, int], ...] = ()
         self._next_step = 0
@@ -85,10 +92,13 @@ class Loader:
         moves, self._looping = self._moves, epoch
         try:
             while self._next_place().epoch == epoch:  # once, and again after each new skip
-                schedule = self._schedule()
+                schedule, ahead = self._schedule(), self._look_ahead.get(lambda: LookAhead(self._prefetch_seconds))
+                ahead.follow(Course(self.dataset, self._shuffle, self._seed, schedule))
+                ahead.at(self._next_step)
                 with closing(self._load(schedule.slots(self._next_step, epoch))) as batches:
                     for slot, batch in batches:
                         self.step, self._next_step, self._restored = slot.step, slot.step + slot.ends_step, False
+                        ahead.at(self._next_step)
                         self.wait_seconds += time.perf_counter() - asked
                         yield batch
                         asked = time.perf_counter()

@@ -12,7 +12,7 @@ from stoker import datasets
 from stoker.client.arguments import whole_number
 from stoker.datasets.batches import Batches
 from stoker.datasets.dataset import Data
-from stoker.datasets.loader import READ_AHEAD_BYTES
+from stoker.datasets.loader import PREFETCH_SECONDS, READ_AHEAD_BYTES
 from stoker.datasets.order import Shuffle
 from stoker.datasets.schedule import Slot
 from stoker.errors import InvalidInput
@@ -84,6 +84,7 @@ class Loader(datasets.Loader):
         repeatable_transform: bool = False,
         pin_memory: bool = True,
         read_ahead_bytes: int = READ_AHEAD_BYTES,
+        prefetch_seconds: float = PREFETCH_SECONDS,
     ) -> None:
         if mesh is not None:
             if (dp_rank, dp_size) != (None, None):
@@ -111,6 +112,7 @@ class Loader(datasets.Loader):
             dp_size=dp_size,
             collate_fn=collate_fn,
             read_ahead_bytes=read_ahead_bytes,
+            prefetch_seconds=prefetch_seconds,
         )
 
     @property

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stoker.client.cache.messages import Pace
 from stoker.client.plan_table import Piece as Piece
 from stoker.datasets.lazy import HasLazy, lazy
 from stoker.datasets.storage.objects import Objects
@@ -49,6 +50,13 @@ class Storage(ABC, HasLazy):
 
     def watch(self, pieces: Sequence[Piece]) -> None:
         """These are about to be read by someone who, unlike a loader, has not said what comes next."""
+
+    def can_prefetch(self) -> bool:
+        return False
+
+    def prefetch(self, pieces: Sequence[Piece], steps: Sequence[int], pace: Pace) -> None:
+        """Bring pieces nearer that will be read at these steps. With none, it only says where the job is."""
+        return
 
     def read(self, pieces: Sequence[Piece]) -> list[bytes]:
         fresh = [new_bytes(stop - start) for _, start, stop, _ in pieces]

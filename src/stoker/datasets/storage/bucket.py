@@ -8,8 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from stoker.client.annex import Annex
+from stoker.client.cache.messages import Pace
 from stoker.client.learning import learner
 from stoker.client.plan_table import PlanTable, PlanTableWriter
+from stoker.client.prefetch import announce, can_prefetch
 from stoker.client.stamped import Stamped, Version, first_keys
 from stoker.client.store import Store, view_of
 from stoker.client.urls import Url
@@ -90,6 +92,14 @@ class BucketStorage(Storage):
     def watch(self, pieces: Sequence[Piece]) -> None:
         key, sizes = self.objects.key, self.objects.sizes
         learner.watch(self._view, ((key(number), start, stop, sizes[number]) for number, start, stop, _ in pieces))
+
+    def can_prefetch(self) -> bool:
+        return can_prefetch(self._view._access())
+
+    def prefetch(self, pieces: Sequence[Piece], steps: Sequence[int], pace: Pace) -> None:
+        pairs = zip(pieces, steps, strict=True)
+        extents = ((*placed, step) for piece, step in pairs for placed in self._plans.extents(piece))
+        announce(self._view._planner().access, extents, pace)
 
     def derived(self, name: str, build: Callable[[], TableWriter]) -> Table:
         return self._table(name, shelf.name_for(self.objects.digest, name), build, lambda table: True)

@@ -1,0 +1,65 @@
+"""Several hosts' caches as one, and loaders that tell them their order."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from stoker.datasets import Dataset, Loader, Mixture
+from tests.support.caches import sources
+from tests.support.stores import KiB, MiB, eventually, noise
+
+BIG = noise(24 * MiB)
+
+
+def test_a_group_fetches_each_piece_once_and_outlives_its_members(direct, start):
+    direct.put("big", BIG)
+    caches = start(name="peer", count=3)
+    eventually(lambda: all(cache.info().peers == 2 for cache in caches))
+    stores = [cache.connect() for cache in caches]
+    buckets = [store.bucket(direct.name) for store in stores]
+    with ThreadPoolExecutor(9) as ranks:
+        assert all(ranks.map(lambda bucket: bucket.get("big") == BIG, buckets * 3))
+    infos = eventually(
+        lambda: (infos := [c.info() for c in caches]) and all(i.counts["copied_bytes"] for i in infos) and infos
+    )
+    assert sum(info.counts["fetched_bytes"] for info in infos) == len(BIG)
+    assert all(info.counts["fetched_bytes"] for info in infos)
+
+    for fault, key in ((caches[1].freeze, "second"), (lambda: caches[2].stop(signal.SIGKILL), "third")):
+        direct.put(key, data := noise(24 * MiB, len(key)))
+        buckets[0].prefetch([key]).wait()
+        fault()
+        assert sources(stores[0], lambda key=key, data=data: buckets[0].get(key) == data)[0] > 0
+        eventually(lambda key=key, data=data: sources(stores[0], lambda: buckets[0].get(key) == data)[0] == 0)
+    caches[1].thaw()
+    eventually(lambda: caches[0].info().peers == 1)
+
+
+def helpers():
+    return [child for child in psutil.Process().children() if "look_ahead" in " ".join(child.cmdline())]
+
+
+def test_a_loader_has_its_samples_fetched_before_it_reads_them(direct, start, monkeypatch):
+    files = {f"data/{number:03}": noise(100 * KiB, number) for number in range(120)}
+    direct.put_many(files)
+    cache = start(name="loader")
+    monkeypatch.setenv("STOKER_HOST_CACHE", cache.name)
+    store = cache.connect()
+    dataset = Dataset(f"stoker://{direct.name}/data", store=store, transform=lambda sample: sample["__key__"])
+    plain = Loader(Mixture([dataset], [1]), 4, prefetch_seconds=0, read_ahead_bytes=0)
+    expected = next(iter(plain))
+    assert not helpers()
+
+    loader = Loader(Mixture([dataset], [1]), 4, prefetch_seconds=3600, read_ahead_bytes=0)
+    batches = iter(loader)
+    assert next(batches) == expected
+    eventually(lambda: cache.info().tiers["memory"].used_bytes >= 120 * 100 * KiB)
+    assert sources(store, lambda: len(list(batches)) == 29)[0] == 0
+
+    (helper,) = helpers()
+    assert len(list(loader)) == 30 and helpers() == [helper]
+    helper.kill()
+    assert len(list(loader)) == 30
+    del loader
+    assert not helper.is_running()
