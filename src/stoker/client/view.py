@@ -72,7 +72,7 @@ class View:
         def read(planner: Planner) -> bytes:
             (planned,) = planner.plan([key], stop)
             data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
-            self._fill(planner, [Read(key, planned, start, target)])
+            self._read_watched(planner, [Read(key, planned, start, target)])
             return data
 
         return self._read(read, [key])
@@ -88,7 +88,7 @@ class View:
         def read(planner: Planner) -> builtins.list[bytes]:
             plans = planner.plan(wanted)
             fresh = [new_bytes(plan.size) for plan, _ in plans]
-            self._fill(planner, [Read(k, p, 0, f[1]) for k, p, f in zip(wanted, plans, fresh, strict=True)])
+            self._read_watched(planner, [Read(k, p, 0, f[1]) for k, p, f in zip(wanted, plans, fresh, strict=True)])
             return [data for data, _ in fresh]
 
         return self._read(read, wanted)
@@ -106,7 +106,7 @@ class View:
                 data, target = new_bytes(clip_range(key, planned[0].size, start, stop))
                 results.append(data)
                 reads.append(Read(key, planned, start, target))
-            self._fill(planner, reads)
+            self._read_watched(planner, reads)
             return results
 
         return self._read(read, (key for key, _, _ in wanted))
@@ -120,7 +120,7 @@ class View:
         def read(planner: Planner) -> int:
             (planned,) = planner.plan([key], start + len(target))
             count = clip_range(key, planned[0].size, start, start + len(target))
-            self._fill(planner, [Read(key, planned, start, target[:count])])
+            self._read_watched(planner, [Read(key, planned, start, target[:count])])
             return count
 
         return self._read(read, [key])
@@ -231,7 +231,7 @@ class View:
         names = None if self._hold else names_of(self._access())
         return names.look_up(keys) if names else {}
 
-    def _fill(self, planner: Planner, reads: builtins.list[Read]) -> None:
+    def _read_watched(self, planner: Planner, reads: builtins.list[Read]) -> None:
         self._watch(reads)
         read_objects(planner, reads)
 

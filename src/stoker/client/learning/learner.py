@@ -7,12 +7,12 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import Protocol
 
+from stoker.catalog.messages import ListObjects
 from stoker.client.access import Access
 from stoker.client.learning import runs
 from stoker.client.learning.history import NAMING_READS, Run
@@ -40,10 +40,11 @@ _log = logging.getLogger(__name__)
 class Source(Protocol):
     """A `View`."""
 
+    _hold: bytes | None
+
     @property
     def _access(self) -> Callable[[], Access]: ...
     def _planner(self) -> Planner: ...
-    def list(self, prefix: str = "", *, after: str = "") -> Iterator[ObjectInfo]: ...
 
 
 class Learner:
@@ -114,9 +115,11 @@ class Learner:
             self._start(self.save)
 
     def _list(self, source: Source, after: str) -> None:
-        entries = [(info.key, info.size) for info in islice(source.list(after=after), LISTING_KEYS)]
+        """One page of what the catalog has. `View.list` would pin the bucket, and list the whole of its origin."""
+        page = source._access().call(ListObjects("", "", after, LISTING_KEYS, source._hold))
+        entries = [(info.key, info.size) for info in page.entries if isinstance(info, ObjectInfo)]
         with self._lock:
-            self._predictor.listed(after, entries, len(entries) == LISTING_KEYS)
+            self._predictor.listed(after, entries, page.more)
 
     def _recall(self, earlier: Iterable[Run]) -> None:
         for run in earlier:
