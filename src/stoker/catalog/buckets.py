@@ -20,12 +20,15 @@ from stoker.catalog.messages import (
     Policy,
     PolicyChange,
 )
+from stoker.catalog.mirror_queue import first_unmirrored, lag_of, start_mirroring, stop_mirroring
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.placement import code_for, count_domains
 from stoker.catalog.schema import LIVE
 from stoker.errors import AccessDenied, Conflict, InvalidInput, NotFound
 from stoker.format.limits import MAX_EXPIRY_RULES, check_bucket_name, check_prefix
 from stoker.format.tokens import Right
+
+_MIRROR_TABLES = "mirrors", "mirror_queue", "mirror_doubts", "mirror_copies"
 
 
 def policy_of(encoded: bytes | None) -> Policy:
@@ -90,11 +93,13 @@ def create_bucket(context: Context, request: CreateBucket) -> None:
 
 
 def configure_bucket(context: Context, request: ConfigureBucket) -> Policy:
-    if not (row := context.row("SELECT policy FROM buckets WHERE name = ?", request.name)):
+    if not (row := context.row("SELECT policy, id FROM buckets WHERE name = ?", request.name)):
         raise _no_such_bucket(request.name)
     policy = _changed(policy_of(row[0]), request.change)
     if not request.dry_run:
         context.run("UPDATE buckets SET policy = ? WHERE name = ?", msgspec.msgpack.encode(policy), request.name)
+        if policy.mirrors != policy_of(row[0]).mirrors:
+            (start_mirroring if policy.mirrors else stop_mirroring)(context, row[1])
     return policy
 
 
@@ -143,7 +148,8 @@ def list_buckets(context: Context, request: ListBuckets) -> list[BucketInfo]:
     for id, encoded, name, created, code, count, size in rows:
         policy = policy_of(encoded)
         cached = _cached(context, id) if policy.origin else None
-        infos.append(BucketInfo(name, created, code, count, size, policy, cached))
+        lag = lag_of(context, id) if policy.mirrors else None
+        infos.append(BucketInfo(name, created, code, count, size, policy, cached, lag))
     return infos
 
 
@@ -166,6 +172,8 @@ def delete_bucket(context: Context, request: DeleteBucket) -> None:
     if row is None:
         return
     name, objects, policy = row
+    if not request.force and first_unmirrored(context, request.id) < LIVE:
+        raise Conflict(f"the bucket {name!r} is ahead of its origin; run `stoker bucket mirror {name}`, or force it")
     if policy_of(policy).origin:  # the origin's own objects are not lost with it
         sql = "SELECT count(size) FROM versions WHERE space = ? AND died = ? AND validator IS NULL"
         (objects,) = context.row(sql, request.id, LIVE)
@@ -180,5 +188,5 @@ def delete_bucket(context: Context, request: DeleteBucket) -> None:
             "delete them first, or force it"
         )
     context.run("UPDATE buckets SET name = NULL WHERE id = ?", request.id)
-    for table in ("holds", "stamps", "grants", "traffic_rules", "refreshes"):
+    for table in ("holds", "stamps", "grants", "traffic_rules", "refreshes", *_MIRROR_TABLES):
         context.run(f"DELETE FROM {table} WHERE bucket = ?", request.id)

@@ -1,6 +1,6 @@
 """Deciding what may be deleted. Each decision is made and recorded in one transaction, so none can go stale.
 
-- A version goes only when it is dead, no hold covers it, and its history and grace have passed.
+- A version goes only when it is dead, no hold covers it, no mirror needs it, and its history and grace have passed.
 - A block is condemned only when no extent refers to it and no backup holds it.
 - A lease or pin ends only when it has expired, has been noticed to, and has still not been renewed: a writer
   that slept through its expiry gets the time between the two to wake up in. A pin with an owner ends only after that.
@@ -12,10 +12,12 @@ from stoker.catalog.backups import IN_A_BACKUP, delete_backup
 from stoker.catalog.blocks import SMALL_BLOCK_BYTES, condemn_block, decode_layout, used_ranges
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
+from stoker.catalog.extents import drop_versions
 from stoker.catalog.fills import tidy_fills
 from stoker.catalog.garbage import Retention, grace_for
 from stoker.catalog.holds import OWNERLESS, delete_holds
 from stoker.catalog.keeper_messages import Collect, Collected, DeleteBackup
+from stoker.catalog.mirror_copies import evict_copies
 from stoker.catalog.nodes import RETURN_SECONDS
 from stoker.catalog.schema import LIVE
 from stoker.catalog.stamps import UNSTAMPED
@@ -37,6 +39,7 @@ def collect(context: Context, request: Collect) -> Collected:
         else:
             step.sweep_bucket(bucket, policy_of(policy).history_seconds, tuple(cursor))
     step.more |= tidy_fills(context, request.limit)
+    step.more |= evict_copies(context, request.limit)
     step.sweep_uploads()
     step.review_blocks()
     return Collected(step.versions, step.more)
@@ -84,6 +87,8 @@ class _Step:
             WHERE space = ? AND died < {LIVE} AND (died, key) > (?, ?) ORDER BY died, key"""
         with closing(context.db.execute(sql, (bucket, *cursor))) as rows:
             for version, key, born, died, ended in rows:
+                if retention.awaits_mirror(died):
+                    break
                 if retention.waiting(ended):
                     if ended <= context.now:
                         break
@@ -132,11 +137,7 @@ class _Step:
         return taken
 
     def _drop(self, versions: list[bytes]) -> None:
-        context = self._context
-        blocks = context.rows_in("SELECT DISTINCT block FROM extents WHERE version IN ({})", versions)
-        context.rows_in("DELETE FROM extents WHERE version IN ({})", versions)
-        context.rows_in("DELETE FROM versions WHERE id IN ({})", versions)
-        context.db.executemany("UPDATE blocks SET review = TRUE WHERE id = ?", set(blocks))
+        drop_versions(self._context, versions)
         self.versions += len(versions)
 
     def review_blocks(self) -> None:

@@ -14,14 +14,16 @@ import msgspec
 from stoker.catalog.blocks import add_blocks, check_new_blocks, encode
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
-from stoker.catalog.messages import Commit, CommitGroup, Delete, Put, Receipt
+from stoker.catalog.extents import add_borrowings
+from stoker.catalog.messages import Commit, CommitGroup, Delete, OriginSettings, Put, Receipt
+from stoker.catalog.mirror_queue import check_mirrorable, enqueue_commit
 from stoker.catalog.plans import plan_range
 from stoker.catalog.schema import LIVE
 from stoker.catalog.stamps import drop_changed
 from stoker.catalog.uploads import end_upload, space_of
 from stoker.errors import Conflict, Failure, InvalidInput, NotFound, OutcomeUnknown, StokerError
 from stoker.format import limits
-from stoker.format.extents import BlockExtent, Extent, FrameExtent, cut_extents
+from stoker.format.extents import BlockExtent, Extent, FrameExtent, OriginExtent, cut_extents
 from stoker.format.ids import derive
 from stoker.format.plan import PLAN_PAGE_BYTES, Source
 
@@ -49,7 +51,8 @@ def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
     else:
         lengths = {layout.block: layout.length for layout in request.layouts}
         used: Counter[bytes] = Counter()
-        receipts = [_attempt(context, commit, lengths, used) for commit in request.commits]
+        origin = policy_of(context.row("SELECT policy FROM buckets WHERE id = ?", bucket)[0]).origin
+        receipts = [_attempt(context, commit, lengths, used, origin) for commit in request.commits]
         add_blocks(context, request.layouts, used)
 
     context.run("DELETE FROM receipts WHERE time < ?", context.now - RECEIPT_SECONDS)
@@ -60,10 +63,12 @@ def commit_group(context: Context, request: CommitGroup) -> list[Receipt]:
     return receipts
 
 
-def _attempt(context: Context, commit: Commit, new_blocks: dict[bytes, int], used: Counter[bytes]) -> Receipt:
+def _attempt(
+    context: Context, commit: Commit, new_blocks: dict[bytes, int], used: Counter[bytes], origin: OriginSettings | None
+) -> Receipt:
     """Check everything and then change everything, so that a refusal leaves nothing to undo."""
     try:
-        change = _Change(context, commit, new_blocks)
+        change = _Change(context, commit, new_blocks, origin)
     except StokerError as error:
         return Receipt(0, context.now, Failure.of(error))
     change.apply()
@@ -71,21 +76,21 @@ def _attempt(context: Context, commit: Commit, new_blocks: dict[bytes, int], use
     return Receipt(change.sequence, context.now, None, change.ended)
 
 
-def _caches(context: Context) -> bool:
-    """In a caching bucket a delete leaves a marker, or the next refresh would bring the origin's object back."""
-    return bool(policy_of(context.row("SELECT policy FROM buckets WHERE id = ?", context.claims.bucket)[0]).origin)
-
-
 class _Change:
     """A commit that has passed its checks, as the rows that it will write."""
 
-    def __init__(self, context: Context, commit: Commit, new_blocks: dict[bytes, int]) -> None:
+    def __init__(
+        self, context: Context, commit: Commit, new_blocks: dict[bytes, int], origin: OriginSettings | None
+    ) -> None:
         self._context = context
         self._commit = commit
         self._new_blocks = new_blocks
         self._space = space_of(context, commit.into)
         self.sequence = context.sequence() + 1
-        self._marks_deletes = not commit.into and any(type(c) is Delete for c in commit.changes) and _caches(context)
+        # In a caching bucket a delete leaves a marker, or the next refresh would bring the origin's object back.
+        self._marks_deletes = bool(origin and not commit.into)
+        self._mirror = origin if origin and origin.mirror and not commit.into else None
+        self._borrowings: set[tuple[str, bytes]] = set()
         self._versions: list[tuple[object, ...]] = []
         self._extents: list[tuple[object, ...]] = []
         self._objects = self._bytes = 0  # what the space gains
@@ -117,6 +122,9 @@ class _Change:
         )
         parts = {key: size for key, size in rows if key not in changed}
         limits.check_transaction_size(len(parts) + len(changed))
+        if self._mirror:
+            for key, size in parts.items():
+                check_mirrorable(self._mirror, key.decode(), size)
         self._objects, self._bytes = len(parts), sum(parts.values())
         return list(parts)
 
@@ -157,7 +165,11 @@ class _Change:
                 )
             self._extents.append((version, size, getattr(extent, "block", None), encode(extent)))
             size += extent.length
+            if type(extent) is OriginExtent:
+                self._borrowings.add((extent.key, version))
         limits.check_object_size(change.key, size)
+        if self._mirror:
+            check_mirrorable(self._mirror, change.key, size)
         attributes = None
         if change.attributes:
             limits.check_metadata(change.attributes.metadata)
@@ -206,6 +218,10 @@ class _Change:
         db.executemany("INSERT INTO extents VALUES (?, ?, ?, ?)", self._extents)
         if self._commit.ends:
             self._end_upload(self._commit.ends)
+        if self._borrowings:
+            add_borrowings(context, self._borrowings)
+        if self._mirror:
+            enqueue_commit(context, self.sequence, self._changed)
         if not self._commit.into:
             drop_changed(context, self._changed)
         gained = (0, 0) if self._commit.into else (self._objects, self._bytes)

@@ -10,6 +10,7 @@ from stoker.catalog.blocks import chunk_rows, decode_layout
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.keeper_messages import Garbage, GetGarbage
+from stoker.catalog.mirror_queue import first_unmirrored
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.schema import LIVE
 
@@ -26,6 +27,13 @@ class Retention:
         grace, history = self._waits
         age = max(0, self._context.now - ended)
         return "in_history" if age < history else "in_grace" if age < grace else None
+
+    def awaits_mirror(self, died: int) -> bool:
+        return died > self._first_unmirrored
+
+    @cached_property
+    def _first_unmirrored(self) -> int:
+        return first_unmirrored(self._context, self._space)
 
     def holder(self, key: bytes, born: int, died: int) -> tuple[Literal["in_snapshots", "pinned"], bytes] | None:
         """A hold that covers the version: a snapshot if any does, since that is likely to last."""
@@ -61,7 +69,8 @@ def get_garbage(context: Context, request: GetGarbage) -> Garbage:
             f"SELECT id, key, born, died, ended FROM versions WHERE space = ?{dead}", (space,)
         ):
             holder = retention.holder(key, born, died)
-            reason = None if deleted else holder[0] if holder else retention.waiting(ended)
+            reason: str | None = None if deleted else holder[0] if holder else retention.waiting(ended)
+            reason = reason or ("unmirrored" if retention.awaits_mirror(died) else None)
             versions[reason or "versions"] += 1
             if not reason:
                 dropped.update(

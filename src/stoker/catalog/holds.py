@@ -62,6 +62,7 @@ def delete_holds(context: Context, condition: str, *parameters: object) -> None:
     """Also has the collector go back to what it passed over for their sake."""
     for id, bucket, died in context.rows(f"SELECT id, bucket, keeps_from FROM holds WHERE {condition}", *parameters):
         context.run("DELETE FROM holds WHERE id = ?", id)
+        context.run("UPDATE mirror_copies SET hold = NULL WHERE bucket = ? AND hold = ?", bucket, id)
         context.run("UPDATE buckets SET swept = ?, swept_key = ? WHERE id = ? AND swept >= ?", died, b"", bucket, died)
 
 

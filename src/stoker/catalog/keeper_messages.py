@@ -43,6 +43,7 @@ class Garbage(Struct):
     in_history: int = 0
     in_snapshots: int = 0
     pinned: int = 0
+    unmirrored: int = 0
     backup_bytes: int = 0  # of chunks that only backups hold
     waiting_bytes: int = 0  # of condemned chunks on nodes that are down
     paused: bool = False  # the catalog has been restored, and that has not been confirmed

@@ -87,6 +87,10 @@ class Policy(Struct, frozen=True):
     expire_seconds: dict[str, Seconds] = {}  # by prefix, the age at which objects are deleted
     origin: OriginSettings | None = None
 
+    @property
+    def mirrors(self) -> bool:
+        return bool(self.origin and self.origin.mirror)
+
 
 class OriginChange(Struct, array_like=True, frozen=True):
     url: _Name | None = None
@@ -114,6 +118,15 @@ class Cached(Struct, frozen=True):
     blocks: int
 
 
+class Lag(Struct, frozen=True):
+    """What a mirrored bucket has yet to copy to its origin."""
+
+    objects: int  # writes and deletes
+    bytes: int
+    age_seconds: float  # of the oldest
+    failure: str | None  # why the last try stopped
+
+
 class BucketInfo(Struct, frozen=True):
     name: str
     created: float
@@ -122,6 +135,7 @@ class BucketInfo(Struct, frozen=True):
     bytes: int
     policy: Policy
     cached: Cached | None = None
+    lag: Lag | None = None
 
 
 class CreateBucket(Request[None]):
@@ -208,6 +222,7 @@ class Status(Struct, frozen=True):
     notes: list[str]
     directory: str  # on the catalog's host
     restored: bool  # from a backup, and not yet confirmed
+    lags: dict[str, Lag] = {}  # by mirrored bucket
 
 
 class GetStatus(Request[Status]):

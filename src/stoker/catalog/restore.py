@@ -56,6 +56,7 @@ def build_catalog(path: Path, dump: DumpReader, master_key: bytes, *, new_keys: 
         context.run("UPDATE store SET epoch = epoch + 1, restored = TRUE, signing_key = ?", signing_key)
         delete_holds(context, f"name IS NULL AND {OWNERLESS}")
         forget_fills(context)
+        context.run("UPDATE mirrors SET turn = NULL")
         for rows in ("leases", "keeper", "refreshes", "blocks WHERE condemned"):
             context.run(f"DELETE FROM {rows}")
         with suppress(Conflict):  # a dump that was made only to be restored at once has no record

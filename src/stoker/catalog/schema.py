@@ -252,4 +252,52 @@ MIGRATIONS = [
         ignored BIGINT NOT NULL
     );
     """,
+    """
+    CREATE TABLE mirrors (                                             -- see mirror.py
+        bucket BLOB PRIMARY KEY,
+        turn BLOB,                    -- of the mirror that is running...
+        expires DOUBLE PRECISION,     -- ...and when it is taken for dead
+        failure TEXT,                 -- of the last one, unless something has been copied since
+        copy_bytes BIGINT NOT NULL DEFAULT 0      -- the sum over mirror_copies
+    );
+    CREATE TABLE mirror_queue (
+        bucket BLOB NOT NULL,
+        sequence BIGINT NOT NULL,
+        stage INTEGER NOT NULL,
+        key BLOB NOT NULL,
+        version BLOB NOT NULL UNIQUE,
+        size BIGINT,                  -- NULL for a delete
+        queued DOUBLE PRECISION NOT NULL,
+        sent BOOLEAN NOT NULL,        -- a mirror has been handed it
+        PRIMARY KEY (bucket, sequence, stage, key)
+    ) WITHOUT ROWID;
+    CREATE TABLE mirror_doubts (
+        bucket BLOB NOT NULL,
+        key BLOB NOT NULL,
+        version BLOB,                 -- that may yet land; NULL if several may
+        expires DOUBLE PRECISION NOT NULL,
+        watched BLOB,                 -- a later version that has been written...
+        validator TEXT,               -- ...and what the origin should have
+        looked DOUBLE PRECISION NOT NULL DEFAULT 0,
+        PRIMARY KEY (bucket, key)
+    ) WITHOUT ROWID;
+    CREATE TABLE mirror_copies (
+        bucket BLOB NOT NULL,
+        key BLOB NOT NULL,
+        version BLOB NOT NULL,
+        size BIGINT NOT NULL,
+        small BOOLEAN NOT NULL,
+        since DOUBLE PRECISION NOT NULL,
+        hold BLOB,                    -- for which eviction has passed it over
+        PRIMARY KEY (bucket, key)
+    ) WITHOUT ROWID;
+    CREATE INDEX copies_to_evict ON mirror_copies (bucket, hold, small, since);
+    CREATE TABLE borrowings (
+        bucket BLOB NOT NULL,
+        key BLOB NOT NULL,            -- at the origin
+        version BLOB NOT NULL,        -- which was composed from that object
+        PRIMARY KEY (version, key)
+    ) WITHOUT ROWID;
+    CREATE INDEX borrowings_by_key ON borrowings (bucket, key);
+    """,
 ]

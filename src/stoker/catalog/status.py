@@ -4,10 +4,12 @@ from collections import Counter
 
 import msgspec
 
+from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
 from stoker.catalog.health import LOST, ranked_blocks
 from stoker.catalog.keeper_messages import KeeperBeat
-from stoker.catalog.messages import BlockCounts, ByteCounts, GetStatus, NodeInfo, Status
+from stoker.catalog.messages import BlockCounts, ByteCounts, GetStatus, Lag, NodeInfo, Status
+from stoker.catalog.mirror_queue import lag_of
 from stoker.catalog.nodes import all_nodes
 from stoker.catalog.placement import count_domains
 from stoker.catalog.planes import cut_off, denied_networks
@@ -39,6 +41,10 @@ def get_status(context: Context, request: GetStatus) -> Status:
     sizes = ByteCounts(logical, stored)
     denied = denied_networks(context)
     findings = _findings(present, blocks, denied) + _keeper_findings(context)
+    lags = _lags(context)
+    findings += [
+        f"the bucket {name!r} cannot be mirrored for now: {lag.failure}" for name, lag in lags.items() if lag.failure
+    ]
     return Status(
         nodes,
         str(code),
@@ -47,9 +53,10 @@ def get_status(context: Context, request: GetStatus) -> Status:
         blocks,
         sizes,
         findings,
-        _notes(present, code) + _traffic_notes(context, denied),
+        _notes(present, code) + _traffic_notes(context, denied) + _mirror_notes(context, lags),
         context.directory,
         context.restored(),
+        lags,
     )
 
 
@@ -113,6 +120,20 @@ def _notes(nodes: list[NodeInfo], code: Code) -> list[str]:
         if count > 1:
             notes.append(f"{count} nodes share one disk, and would be lost together with it")
     return notes
+
+
+def _lags(context: Context) -> dict[str, Lag]:
+    rows = context.rows("SELECT name, id, policy FROM buckets WHERE name IS NOT NULL ORDER BY name")
+    return {name: lag_of(context, id) for name, id, policy in rows if policy_of(policy).mirrors}
+
+
+def _mirror_notes(context: Context, lags: dict[str, Lag]) -> list[str]:
+    return [
+        f"the bucket {name!r} is ahead of its origin (writes and deletes: {lag.objects:,}, bytes: {lag.bytes:,}, "
+        f"oldest: {lag.age_seconds:,.0f} s)" + f"; run `stoker bucket mirror {name}`" * bool(context.embedded_nodes)
+        for name, lag in lags.items()
+        if lag.objects
+    ]
 
 
 def _traffic_notes(context: Context, denied: list[str]) -> list[str]:

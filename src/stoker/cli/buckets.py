@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from stoker.cli.options import bucket_name
-from stoker.cli.output import counted, dry_run_option, json_option, moment, say, say_json, say_table, size
+from stoker.cli.output import counted, dry_run_option, json_option, moment, progress, say, say_json, say_table, size
 from stoker.client.arguments import policy_change
-from stoker.client.store import Cached, OriginSettings, Policy, Store, connect
+from stoker.client.store import Cached, Lag, OriginSettings, Policy, Store, connect
 from stoker.client.urls import SCHEME
 from stoker.errors import Conflict, InvalidInput
 from stoker.format.durations import format_duration
@@ -80,7 +80,7 @@ def rb(bucket: str, force: bool, dry_run: bool) -> None:
 
 @click.group("bucket")
 def bucket_group() -> None:
-    """Create a bucket; show and change its compression, history, expiry and origin."""
+    """Create a bucket, show and change its settings, or mirror it."""
 
 
 bucket_group.add_command(mb, "create")
@@ -99,6 +99,13 @@ def _origin_rows(origin: OriginSettings) -> list[tuple[str, str]]:
 def _cached_row(cached: Cached) -> tuple[str, str]:
     pinned = f", {size(cached.pinned_bytes)} pinned" if cached.pinned_bytes else ""
     return "cached", f"{size(cached.bytes)} ({size(cached.stored_bytes)} on disk){pinned}"
+
+
+def _lag_text(lag: Lag) -> str:
+    if not lag.objects:
+        return "none"
+    text = f"{counted(lag.objects, 'object')}, {size(lag.bytes)}, the oldest for {lag.age_seconds:,.0f}s"
+    return f"{text}; {lag.failure}" if lag.failure else text
 
 
 def _policy_rows(policy: Policy) -> list[tuple[str, str]]:
@@ -125,6 +132,7 @@ def _show(store: Store, name: str, as_json: bool) -> None:
                 ("code", info.code or "by the number of nodes"),
                 *_policy_rows(info.policy),
                 *([_cached_row(info.cached)] if info.cached else ()),
+                *([("lag", _lag_text(info.lag))] if info.lag else ()),
             ]
         )
 
@@ -163,6 +171,32 @@ def set_policy(bucket: str, dry_run: bool, as_json: bool, **options: Any) -> Non
     else:
         say_table(_policy_rows(policy))
         say(f"would expire {counted(expiring, 'object')} now")
+
+
+@bucket_group.command()
+@click.argument("bucket")
+@dry_run_option
+@json_option
+def mirror(bucket: str, dry_run: bool, as_json: bool) -> None:
+    """Copy writes and deletes to the origin, and wait for them."""
+    name, store = bucket_name(bucket), connect()
+    mirror = store.bucket(name)._mirror()
+
+    def lag() -> Lag:
+        if not (found := next((info.lag for info in store.buckets() if info.name == name), None)):
+            raise InvalidInput(f"the bucket {name!r} is not mirrored; turn that on with `stoker bucket set --mirror`")
+        return found
+
+    def copied(seconds: float = 0) -> str:
+        return f"mirrored {counted(mirror.objects, 'object')}, {size(mirror.bytes)}"
+
+    if not dry_run:
+        with progress(copied):
+            mirror.run(wait=True)
+    if as_json:
+        say_json({"objects": mirror.objects, "bytes": mirror.bytes, "lag": lag(), "dry_run": dry_run})
+    else:
+        say(f"{'' if dry_run else f'{copied()}; '}lag: {_lag_text(lag())}")
 
 
 COMMANDS = [mb, rb, bucket_group]

@@ -24,6 +24,7 @@ _KEPT = {
     "in_history": "{count} in buckets' histories",
     "in_snapshots": "{count} in snapshots",
     "pinned": "{count} pinned by readers; a killed reader's pin lapses in an hour",
+    "unmirrored": "{count} waiting for a mirror; see `stoker status`",
     "backup_bytes": "{size} for backups of the catalog; see `stoker catalog ls`",
     "waiting_bytes": "{size} on nodes that are down",
 }

@@ -13,6 +13,7 @@ from stoker.client.arguments import Buffer, attributes_of, check_ranges, clip_ra
 from stoker.client.connection import Channel
 from stoker.client.draft import Draft
 from stoker.client.files import ObjectReader, ObjectWriter
+from stoker.client.mirror import Mirror
 from stoker.client.pin import Pin
 from stoker.client.retry import Deadline
 from stoker.client.transaction import Transaction
@@ -220,6 +221,16 @@ class Bucket(View):
     def uploads(self) -> builtins.list[messages.UploadInfo]:
         """The uploads that have been neither published nor aborted."""
         return self._access().call(messages.ListUploads())
+
+    def mirror(self) -> int:
+        """Return once the origin has every write and delete so far. Returns how many this call copied.
+
+        A keeper does the same by itself. If this raises, nothing is lost, and another call goes on from there.
+        """
+        return self._mirror().run(wait=True)
+
+    def _mirror(self) -> Mirror:
+        return Mirror(self._access(), self._leased_upload)
 
     def snapshot(self, name: str, prefix: str = "") -> messages.SnapshotInfo:
         """Name the present state of what is under `prefix`. It takes constant time and copies nothing."""

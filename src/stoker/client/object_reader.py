@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
 from stoker.client.access import Access
-from stoker.client.fills import OriginRange, read_origin
-from stoker.client.planner import Planned, Planner
+from stoker.client.fills import OriginChanged, OriginRange, read_origin
+from stoker.client.planner import Planned, Planner, VersionGone
 from stoker.client.rebuild import Span
 from stoker.client.retry import Deadline
 from stoker.client.stored import Framed, read_stored
 from stoker.errors import Corrupt, StokerError, Unavailable
 from stoker.format.checksum import crc32c
-from stoker.format.extents import BlockExtent, FrameExtent, ZeroExtent, cut_extents
+from stoker.format.extents import BlockExtent, FrameExtent, OriginExtent, ZeroExtent, cut_extents
 from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES
 
 _ZEROS = memoryview(bytes(2**16))
@@ -28,6 +29,30 @@ class Read(Struct, gc=False):
 
 def read_objects(planner: Planner, reads: list[Read]) -> None:
     """Fill every target, given plans from `Planner.plan`. If this raises, what the targets hold means nothing."""
+    while True:
+        try:
+            return _read_as_planned(planner, reads)
+        except OriginChanged:
+            if not _plan_rescued(planner, reads):
+                raise
+
+
+def _plan_rescued(planner: Planner, reads: list[Read]) -> bool:
+    """A mirror moves bytes that are still needed before it overwrites them. Returns whether any of these have moved."""
+    moved = False
+    for read in reads:
+        version, stop = read.planned[0].version, read.start + len(read.target)
+        with suppress(VersionGone):
+            for page in {0, *range(read.start // PLAN_PAGE_BYTES, -(-stop // PLAN_PAGE_BYTES))}:
+                before = planner.page(read.key, version, page) if page else read.planned
+                if any(type(extent) is OriginExtent for extent in before[0].extents):
+                    fresh = planner.page(read.key, version, page, fresh=True)
+                    moved |= fresh[0].extents != before[0].extents
+                    read.planned = read.planned if page else fresh
+    return moved
+
+
+def _read_as_planned(planner: Planner, reads: list[Read]) -> None:
     access = planner.access
     if not (rest := _read_small(access, reads)):
         return
@@ -95,7 +120,8 @@ def _read_small(access: Access, reads: list[Read]) -> list[Read]:
 
 def _by_plan_page(planner: Planner, read: Read) -> Iterator[Read]:
     start, target = read.start, read.target
-    if read.planned[0].crc32c is None:  # an origin's object is one extent, and the catalog may not know of it
+    plan = read.planned[0]
+    if plan.extents and plan.extents[0].length == plan.size:  # the catalog may not know of an origin's object
         yield read
         return
     while target:

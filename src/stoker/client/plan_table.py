@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from stoker.client.access import Access
-from stoker.client.fills import OriginRange, read_origin
+from stoker.client.fills import OriginChanged, OriginRange, read_origin
 from stoker.client.planner import Planned, Planner
 from stoker.client.rebuild import Span
 from stoker.client.stored import Framed, read_stored
@@ -116,7 +116,10 @@ class PlanTable:
         failed: set[bytes] = set()
         for by_pages, (spans, framed, far) in groups.items():
             if far:
-                read_origin(access, far, verify=by_pages)
+                try:
+                    read_origin(access, far, verify=by_pages)
+                except OriginChanged:  # a mirror may have moved the bytes into blocks
+                    return list(range(len(pieces)))
             for block, error in read_stored(access, spans, framed, verify=by_pages).items():
                 failed.add(block)
                 if isinstance(error, Corrupt):

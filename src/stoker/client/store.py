@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from stoker.catalog import messages
 from stoker.catalog.cache_messages import CacheInfo, ListCaches
 from stoker.catalog.messages import Cached as Cached
+from stoker.catalog.messages import Lag as Lag
 from stoker.catalog.messages import OriginSettings as OriginSettings
 from stoker.catalog.messages import Policy as Policy
 from stoker.catalog.messages import TrafficRule as TrafficRule

@@ -19,7 +19,7 @@ _BATCH_OBJECTS = 512
 
 def expired(site: Site, bucket: KeptBucket) -> Iterator[ObjectInfo]:
     """Where rules overlap, the one with the longest prefix counts, so an inner one can make an exception."""
-    rules = bucket.policy.expire_seconds
+    rules = {} if bucket.policy.mirrors else bucket.policy.expire_seconds  # or they would delete at the origin
     for prefix, age in rules.items():
         inner = tuple(other for other in rules if other != prefix and other.startswith(prefix))
         request = ListObjects(prefix, "", "", MAX_BATCH_KEYS, None)

@@ -69,5 +69,5 @@ def collect(site: Site, grace_seconds: float, *, unknown: bool = False, dry_run:
 
 
 def _kept(garbage: Garbage) -> dict[str, int]:
-    names = "in_grace", "in_history", "in_snapshots", "pinned", "backup_bytes", "waiting_bytes"
+    names = "in_grace", "in_history", "in_snapshots", "pinned", "unmirrored", "backup_bytes", "waiting_bytes"
     return {name: getattr(garbage, name) for name in names}

@@ -14,6 +14,7 @@ from stoker.keeper.backup import keep_schedule
 from stoker.keeper.compact import compact
 from stoker.keeper.expire import expire
 from stoker.keeper.gc import drain, living_buckets
+from stoker.keeper.mirror import Mirrors
 from stoker.keeper.repair import Repairer
 from stoker.keeper.scrub import scrub
 from stoker.keeper.settings import Settings
@@ -24,6 +25,7 @@ from stoker.keeper.throttle import Throttle
 _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 2
+_MIRROR_SECONDS = 0.5
 _BEAT_SECONDS = 10
 _STEADY_SECONDS = 10  # that the nodes must stay as they are before a patrol starts
 _STUCK_SECONDS = 30  # between tries at blocks that could not be repaired, unless the nodes change
@@ -71,6 +73,7 @@ class Keeper:
         jobs: list[tuple[str, Callable[[], bool | None], float]] = [
             ("report to the catalog", self._beat, _BEAT_SECONDS),
             ("repair", self._protect, _TICK_SECONDS),
+            ("mirror", Mirrors(self._site).tick, _MIRROR_SECONDS),
             ("collect", self._collect, _TICK_SECONDS),
             ("expire and compact", self._tidy, max(_TICK_SECONDS, _TIDY_GRACES * settings.grace_seconds)),
             ("free abandoned chunks", self._sweep, max(_TICK_SECONDS, _SWEEP_GRACES * settings.grace_seconds)),
