@@ -81,8 +81,9 @@ def test_saves_go_on_while_the_origin_is_away(local, tmp_path):
         checkpointer.save(1, state(1))
         bucket.mirror()
         root.rename(tmp_path / "away")
-        checkpointer.save(2, state(2))
-    assert whole_steps("stoker://runs/run") == [2]
+        with pytest.warns(UserWarning, match="last knew of its origin"):
+            checkpointer.save(2, state(2))
+            assert whole_steps("stoker://runs/run") == [2]
     (tmp_path / "away").rename(root)
     bucket.mirror()
     assert whole_steps(root / "run") == [2]

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from stoker import Conflict, InvalidInput, Unavailable
-from stoker.catalog import mirror_messages
+from stoker.catalog import mirror_messages, mirror_queue
 from stoker.catalog.messages import GetPlanPage
 from stoker.catalog.mirror_messages import AdvanceMirror, LeaveMirror, Rescue
 from stoker.catalog.origin_messages import RecordRange
@@ -265,7 +265,8 @@ def test_a_mirror_that_has_lost_its_turn_does_not_finish_an_object(mirrored, mon
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_mix_of_changes_passes_and_evictions_loses_nothing(mirrored, seed):
+def test_any_mix_of_changes_passes_and_evictions_loses_nothing(mirrored, monkeypatch, seed):
+    monkeypatch.setattr(mirror_queue, "DOUBT_SECONDS", 30)  # an hour would end the test's leases
     bucket, dice, model, snapshots = mirrored.bucket, random.Random(seed), {}, {}
     for key in "ab":
         (mirrored.root / key).write_bytes(model.setdefault(key, dice.randbytes(3000)))
@@ -276,7 +277,7 @@ def test_any_mix_of_changes_passes_and_evictions_loses_nothing(mirrored, seed):
         try:
             bucket.mirror()
         except Unavailable:
-            mirrored.ahead += dice.choice([0, 7200])
+            mirrored.ahead += dice.choice([0, 40])
         mirrored.before_write = lambda _: None
 
     for step in range(70):

@@ -177,13 +177,13 @@ def _watch(context: Context, everything: bool) -> list[Item]:
 
 def _record_watched(context: Context, watched: dict[bytes, bool]) -> None:
     bucket, now = context.claims.bucket, context.now
-    for version, key, size, born, validator, expires in context.rows_in(
-        f"""SELECT id, versions.key, size, born, mirror_doubts.validator, expires FROM {_WATCHED}
+    for version, key, size, validator, expires in context.rows_in(
+        f"""SELECT id, versions.key, size, mirror_doubts.validator, expires FROM {_WATCHED}
         WHERE bucket = ? AND watched IN ({{}})""",
         *(list(watched), bucket),
     ):
         if not watched[version]:
-            enqueue(context, bucket, born, [(key, version, size)])
+            enqueue(context, bucket, 0, [(key, version, size)])  # before all else
         elif expires <= now:
             _settle(context, version, validator)
         still = version if watched[version] and expires > now else None

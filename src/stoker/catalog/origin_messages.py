@@ -29,6 +29,7 @@ class Doubts(Struct, array_like=True, frozen=True):
     now: float
     stale: dict[str, str | None]  # the keys to ask the origin about, each with its recorded validator
     fresh_seconds: float  # how long the others stay fresh, at least
+    all_seen: bool  # each stale key is recorded, or was absent from a listing
 
 
 class GetDoubts(Request[Doubts]):

@@ -55,9 +55,9 @@ def get_doubts(context: Context, request: GetDoubts) -> Doubts:
     sql = "SELECT key, validator, checked FROM versions WHERE space = ? AND died = ? AND key IN ({})"
     known = {key: rest for key, *rest in context.rows_in(sql, keys, bucket, LIVE)}
     sql = "SELECT prefix, listed FROM refreshes WHERE bucket = ? AND delimiter = ? AND listed > ? AND listed <= ?"
-    listings = dict(context.rows(sql, bucket, b"", oldest, now))
+    listings = dict(context.rows(sql, bucket, b"", 0, now))
     lengths = set(map(len, listings))
-    stale, earliest = {}, now
+    stale, earliest, all_seen = {}, now, True
     for key in keys:
         validator, checked = known.get(key, (None, 0))
         if key in known and validator is None:
@@ -67,7 +67,8 @@ def get_doubts(context: Context, request: GetDoubts) -> Doubts:
             earliest = min(earliest, checked)
         else:
             stale[key.decode()] = validator
-    return Doubts(now, stale, earliest - oldest)
+            all_seen &= bool(checked)
+    return Doubts(now, stale, earliest - oldest, all_seen)
 
 
 def record_keys(context: Context, request: RecordKeys) -> None:

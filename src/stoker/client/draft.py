@@ -139,7 +139,7 @@ def commit_drafts(packer: Packer, drafts: Sequence[Draft]) -> list[Receipt]:
     layouts = packer.finish()
     commits = [draft.message() for draft in drafts]
     if names := names_of(packer.access):  # a key that only the origin has is not absent
-        names.look_up([key for commit in commits if not commit.into for key in commit.conditions])
+        names.look_up([key for commit in commits if not commit.into for key in commit.conditions], to_write=True)
     if packer.upload:
         commits.append(Commit(new_stem(), [], ends=packer.upload))
     receipts = send_commits(packer.access, layouts, commits)

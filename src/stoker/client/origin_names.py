@@ -50,18 +50,21 @@ class Names:
             return False
         return all((entry and entry.validator) == doubted[key] for key, entry in self._stat(doubted).items())
 
-    def look_up(self, keys: Sequence[str], *, force: bool = False) -> Unrecorded:
-        """Bring the record of those keys that are unknown or stale up to date."""
+    def look_up(self, keys: Sequence[str], *, force: bool = False, to_write: bool = False) -> Unrecorded:
+        """Bring the record of those keys that are unknown or stale up to date.
+
+        While the origin is away, a write's conditions go by the last listing, so that a run can still save.
+        """
         unrecorded: Unrecorded = {}
         for at in range(0, len(keys), MAX_BATCH_KEYS):
-            unrecorded |= self._look_up(list(keys[at : at + MAX_BATCH_KEYS]), force)
+            unrecorded |= self._look_up(list(keys[at : at + MAX_BATCH_KEYS]), force, to_write)
         return unrecorded
 
-    def _look_up(self, keys: list[str], force: bool) -> Unrecorded:
+    def _look_up(self, keys: list[str], force: bool, to_write: bool) -> Unrecorded:
         access, started = self._access, time.monotonic()
         doubts = access.call(messages.GetDoubts(keys, force))
         max_stale_seconds = settings.max_stale_seconds if (settings := access.token.grant.origin) else 0
-        answers = self._stat(doubts.stale)
+        answers = self._stat(doubts.stale, known=to_write and doubts.all_seen)
         changed = {key: entry for key, entry in answers.items() if (entry and entry.validator) != doubts.stale[key]}
         if news := answers if max_stale_seconds else changed:
             found = [(e.key, e.size, e.validator, e.modified) for e in news.values() if e]
@@ -76,9 +79,9 @@ class Names:
                 self._fresh[key] = 0 if key in changed else started + seconds
         return changed
 
-    def _stat(self, recorded: Mapping[str, str | None]) -> dict[str, Entry | None]:
+    def _stat(self, recorded: Mapping[str, str | None], *, known: bool = False) -> dict[str, Entry | None]:
         """Nothing, if the origin is away and all the keys are recorded."""
-        all_known = None not in recorded.values()
+        all_known = known or None not in recorded.values()
         if not recorded or (all_known and time.monotonic() < self._away_until):
             return {}
         try:
