@@ -1,6 +1,8 @@
 """A TCP proxy that holds back what callers send, while a file exists. It prints each caller's port and first line.
 
 python -m benchmarks.delay_proxy HOST TARGET_HOST PORT FLAG SECONDS
+
+The size of the file FLAG is how many bytes have come back while it existed.
 """
 
 import os
@@ -21,7 +23,9 @@ def _relay(receive: Callable[[], bytes], target: socket.socket) -> None:
         target.shutdown(socket.SHUT_RDWR)
 
 
-def _serve(caller: socket.socket, target: tuple[str, int], delay: Callable[[], float]) -> None:
+def _serve(
+    caller: socket.socket, target: tuple[str, int], delay: Callable[[], float], count: Callable[[bytes], bytes]
+) -> None:
     line: SimpleQueue[tuple[float, bytes]] = SimpleQueue()
 
     def when_due() -> bytes:
@@ -34,7 +38,7 @@ def _serve(caller: socket.socket, target: tuple[str, int], delay: Callable[[], f
         for end in (caller, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         os.write(1, b"%d %r\n" % (caller.getpeername()[1], caller.recv(40, socket.MSG_PEEK)))
-        threading.Thread(target=_relay, args=(lambda: server.recv(2**18), caller)).start()
+        threading.Thread(target=_relay, args=(lambda: count(server.recv(2**18)), caller)).start()
         sending = threading.Thread(target=_relay, args=(when_due, server))
         sending.start()
         with suppress(OSError):
@@ -50,9 +54,15 @@ def main() -> None:
     def delay() -> float:
         return float(seconds) if os.access(flag, os.F_OK) else 0
 
-    with socket.create_server((host, int(port))) as listener:
+    def count(data: bytes) -> bytes:
+        with counting, suppress(FileNotFoundError):
+            os.truncate(flag, os.path.getsize(flag) + len(data))
+        return data
+
+    counting = threading.Lock()
+    with socket.create_server((host, int(port)), backlog=1024) as listener:
         while True:
-            threading.Thread(target=_serve, args=(listener.accept()[0], (target_host, int(port)), delay)).start()
+            threading.Thread(target=_serve, args=(listener.accept()[0], (target_host, int(port)), delay, count)).start()
 
 
 if __name__ == "__main__":

@@ -87,13 +87,15 @@ def create_s3_bucket(endpoint: str) -> None:
     sys.exit(f"nothing came up at {endpoint}")
 
 
-def minio_process(folder: Path, address: str, drives: Sequence[str]) -> AbstractContextManager[psutil.Process]:
+def minio_process(
+    folder: Path, address: str, drives: Sequence[str], *, parity: bool = True
+) -> AbstractContextManager[psutil.Process]:
     return running(
         [peer_file("bin/minio"), "server", "--quiet", "--address", address, *drives],
         folder,
         MINIO_ROOT_USER=ACCESS_KEY,
         MINIO_ROOT_PASSWORD=SECRET_KEY,
-        MINIO_STORAGE_CLASS_STANDARD="EC:2",
+        MINIO_STORAGE_CLASS_STANDARD="EC:2" if parity else "EC:0",
         MINIO_CI_CD="1",
         MINIO_BROWSER="off",
     )

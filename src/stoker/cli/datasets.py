@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from stoker.cli.options import url_of
 from stoker.cli.output import counted, json_option, moment, progress, say, say_json, say_json_list, say_table, size
 from stoker.client.store import connect
-from stoker.client.urls import Url
+from stoker.client.urls import SCHEME, Url
 from stoker.errors import Conflict, InvalidInput
 from stoker.format.limits import check_snapshot_name
 
@@ -46,7 +46,7 @@ def _check_name(name: str | None, url: str) -> None:
     if name is None:
         return
     check_snapshot_name(name)
-    if "://" not in url:
+    if not url.startswith(SCHEME):
         raise InvalidInput("--name is for data in a store; give stoker://bucket/key, for `check` with --write")
     if any(taken.name == name for taken in connect().bucket(Url.parse(url).bucket).snapshots()):
         raise Conflict(f"the bucket has a snapshot {name!r} already; choose another name")
@@ -77,7 +77,7 @@ def _headline(facts: dict[str, Any]) -> str:
 
 @click.group()
 def dataset() -> None:
-    """Index, look into and check datasets. Except for ls, URL may also be a path on this host."""
+    """Index, look into and check datasets. Except for ls, URL may also be in s3://, az:// or gs://, or a path."""
 
 
 @dataset.command()
@@ -89,7 +89,7 @@ def dataset() -> None:
 )
 @json_option
 def index(url: str, name: str | None, repack: str | None, as_json: bool, **options: Any) -> None:
-    """Check and index a dataset now, so that no job has to.
+    """Check and index a dataset now, so that no job has to. In a cloud, the index is stored beside the data.
 
     \b
     stoker dataset index stoker://data/images --labels --name v1
@@ -103,6 +103,7 @@ def index(url: str, name: str | None, repack: str | None, as_json: bool, **optio
         with closing(open_storage(url, None)) as source, progress(lambda seconds: f"repacking ({seconds:.0f} s)"):
             url = repacked(source, repack)
     with _open(url, options) as data:
+        data._samples.publish()
         facts = _facts(data) | ({"url": data.snapshot(name)} if name else {})
     say_json(facts) if as_json else say(_headline(facts))
 
@@ -180,7 +181,7 @@ def batch(
     from stoker.datasets.tools.lookup import saved_loader
 
     if checkpoint and not url and all(value is False or value in (None, ()) for value in options.values()):
-        loader = saved_loader(connect(), Url.parse(checkpoint), loader_name)
+        loader = saved_loader(checkpoint, loader_name)
     elif url and options["global_batch_size"] and not (checkpoint or loader_name):
         batch_size, seed, shuffle, keep = map(options.pop, ("global_batch_size", "seed", "shuffle", "no_drop_last"))
         shuffle = {None: True, "off": False}.get(shuffle, shuffle)
@@ -246,6 +247,7 @@ def check(
                 write_without(samples, checking.dropped, destination)
     if destination:
         with _open(destination.url, options | {"format": samples.summary.identity.partition("/")[0]}) as data:
+            data._samples.publish()
             written = _facts(data) | ({"url": data.snapshot(name)} if name else {})
         if lost := sorted(set(samples.summary.classes) - set(written["classes"])):
             say(f"the new version has no sample of {', '.join(lost)}, so its labels are numbered differently", err=True)

@@ -89,7 +89,10 @@ class Data(ABC):
 class Dataset(Data):
     """The samples under `url`, pinned as they are now: later writes and deletes do not change them.
 
-    `url` may also be a path on this host. With format "files" a sample is {"__key__": the key below `url`, "data":
+    `url` may also be in s3://, az:// or gs://, or a path on this host; those cannot be pinned, so a change raises
+    Conflict.
+
+    With format "files" a sample is {"__key__": the key below `url`, "data":
     bytes}, and `labels` adds a "label" that numbers its folder among `classes`. With "tar" it is {"__key__", field:
     bytes}, with "jsonl" a line's object, and with "parquet" a row, or its `columns`. With "tokens" it is {"tokens":
     `seq_len` of int64}; raw files need their `dtype`. `store` defaults to `stoker.connect()`.
@@ -138,7 +141,7 @@ class Dataset(Data):
     def snapshot(self, name: str) -> str:
         """Give the data a name, exactly as this dataset has it. Returns the URL that opens it from now on."""
         if not isinstance(storage := self._samples.storage, BucketStorage):
-            raise InvalidInput(f"a plain folder keeps no versions; copy {self.url} to a store with `stoker cp -r`")
+            raise InvalidInput(f"only a store keeps versions; copy {self.url} to one with `stoker cp -r`")
         return str(storage.snapshot(name))
 
     def close(self) -> None:

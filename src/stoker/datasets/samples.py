@@ -4,13 +4,15 @@ import itertools
 import os
 from collections.abc import Sequence
 
+from stoker.client.origins import CLOUDS
 from stoker.client.store import Store, connect
 from stoker.client.urls import SCHEME, Url
 from stoker.datasets.formats.base import Format, ManyToAnObject, Options, Sample
-from stoker.datasets.formats.choose import open_format
+from stoker.datasets.formats.choose import index_by_name, open_format
 from stoker.datasets.lazy import HasLazy, lazy
 from stoker.datasets.storage.base import Storage
 from stoker.datasets.storage.bucket import BucketStorage
+from stoker.datasets.storage.cloud import CloudStorage
 from stoker.datasets.storage.folder import FolderStorage
 from stoker.errors import InvalidInput
 
@@ -20,8 +22,10 @@ def open_storage(url: str | os.PathLike[str], store: Store | None, version: str 
         raise InvalidInput(f"{url!r:.80} is neither a URL nor a path; give one of them")
     if text.startswith(SCHEME):
         return BucketStorage(store or connect(), Url.parse(text), version)
+    if text.startswith(CLOUDS):
+        return CloudStorage(text, version)
     if "://" in (path := text.removeprefix("file://")) and not os.path.exists(path):
-        raise InvalidInput(f"this release cannot read {text!r}; give stoker://bucket/key, or a folder's path")
+        raise InvalidInput(f"this release cannot read {text!r}; give a stoker://, s3://, az:// or gs:// URL, or a path")
     return FolderStorage(path, version)
 
 
@@ -48,6 +52,11 @@ class Samples(HasLazy):
         pieces, finish = self.format.fetch(numbers)
         self.storage.watch(pieces)
         return finish(self.storage.read(pieces))
+
+    def publish(self) -> None:
+        """Store the index where other hosts find it, if opening the data has not done that."""
+        if isinstance(self.storage, CloudStorage):
+            self.storage.publish(index_by_name(self.storage, self.options))
 
     def left_out(self, limit: int) -> list[str]:
         """The first few objects, other than a system's litter, that give no sample."""

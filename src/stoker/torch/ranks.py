@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from stoker.client.urls import SCHEME
 from stoker.datasets.dataset import Data
 from stoker.datasets.state import Sources, adopt, sources_of
 from stoker.errors import InvalidInput, Unavailable
@@ -43,7 +42,7 @@ def agree(data: Data, settings: dict[str, Any] | None) -> None:
     ours = _Claim(dist.get_rank(), sources_of(data), settings)
     store, encoded = dist.distributed_c10d._get_default_store(), msgspec.json.encode(ours).decode()
     urls = (source.url for source in ours.data.sources)
-    name = " ".join(url for url in urls if url.startswith(SCHEME) or not settings)  # paths may differ by host
+    name = " ".join(url for url in urls if "://" in url or not settings)  # paths may differ by host
     _turns[name] += 1
     key = f"stoker/loader/{_turns[name]}/{name}"
     # Under torchrun the store outlives a restart. What an earlier attempt left serves if it fits; else the rank that

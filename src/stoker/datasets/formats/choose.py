@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 
 import msgspec
 
@@ -16,7 +17,7 @@ from stoker.datasets.storage import shelf
 from stoker.datasets.storage.base import Storage
 from stoker.datasets.storage.objects import Objects
 from stoker.errors import InvalidInput
-from stoker.format.table import TableWriter
+from stoker.format.table import Table, TableWriter
 
 _FORMATS: dict[str, type[Format]] = {"files": Files, "tar": Tars, "tokens": Tokens, "jsonl": JsonLines}
 _KINDS = {"tar": "tar", "tgz": "tar", "jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "bin": "tokens"}
@@ -88,6 +89,23 @@ def _scan(storage: Storage, options: Options) -> TableWriter:
     return table
 
 
+def _name_of(options: Options) -> str:
+    return shelf.name_for(msgspec.json.encode(options))
+
+
+def _index(storage: Storage, options: Options) -> Table:
+    return storage.derived(_name_of(options), lambda: _scan(storage, options))
+
+
+def index_by_name(storage: Storage, options: Options) -> dict[str, Table]:
+    """Under each name that it may be asked for by: with its format given, and without if that means the same."""
+    table = _index(storage, options)
+    formats: list[str | None] = [format := table.fact("format", str)]
+    with suppress(InvalidInput):
+        formats += [None] if format == "tokens" or format == _detect(storage.objects) else []
+    return {_name_of(msgspec.structs.replace(options, format=given)): table for given in formats}
+
+
 def open_format(storage: Storage, options: Options) -> Format:
-    table = storage.derived(shelf.name_for(msgspec.json.encode(options)), lambda: _scan(storage, options))
+    table = _index(storage, options)
     return _class_of(table.fact("format", str))(storage, table)

@@ -25,6 +25,7 @@ from stoker.datasets.formats.base import (
     refuse_compressed,
 )
 from stoker.datasets.storage.base import Piece, Storage
+from stoker.datasets.storage.overlap import streams
 from stoker.errors import InvalidInput
 from stoker.format.checksum import crc32c
 from stoker.format.table import Table, TableWriter
@@ -105,12 +106,12 @@ class JsonLines(ManyToAnObject):
         lines, offsets = table.numbers("lines"), table.numbers("offsets")
         sizes, crcs = table.numbers("sizes", "I"), table.numbers("crcs", "I")
         files = files_named(storage.objects, (".jsonl", ".ndjson"), "JSON Lines", _named_json(storage))
-        for file in files:
-            refuse_compressed(key := storage.objects.key(file), start := storage.read_range(file, 0, 16))
+        for file, stream in streams(storage, files):
+            refuse_compressed(key := storage.objects.key(file), start := stream.peek(16)[:16])
             encoding = _encoding_of(start)
             runs.start(file, len(lines))
             encodings.append(_ENCODINGS.index(encoding))
-            for line, offset, data in _lines(key, storage.open(file), encoding, lenient=options.lenient):
+            for line, offset, data in _lines(key, stream, encoding, lenient=options.lenient):
                 lines.append(line)
                 offsets.append(offset)
                 sizes.append(len(data))

@@ -21,6 +21,7 @@ from stoker.datasets.formats.base import (
     files_named,
 )
 from stoker.datasets.storage.base import ObjectFile, Piece, Storage
+from stoker.datasets.storage.overlap import overlapped
 from stoker.errors import InvalidInput, missing_extra
 from stoker.format.table import Table, TableWriter
 
@@ -134,8 +135,8 @@ class Parquet(ManyToAnObject):
         runs, groups = RunsWriter(table), table.numbers("groups")  # a run is a row group
         first: tuple[str, list[str]] | None = None
         rows = stored = decoded = 0
-        for file in files:
-            key, footer = objects.key(file), _footer(storage, file)
+        for file, footer in zip(files, overlapped(storage, functools.partial(_footer, storage), files), strict=True):
+            key = objects.key(file)
             if not footer.num_rows:
                 continue
             columns = _columns(key, footer, options.columns)
@@ -181,6 +182,9 @@ class Parquet(ManyToAnObject):
         for at, number in enumerate(numbers):
             wanted[self._run_of(number)].append(at)
         groups = list(map(self._group, wanted))
+        files = {self._run_objects[group.run] for group in groups if not group.asked}
+        if 1 < len(files) <= _FOOTERS:
+            list(overlapped(self._storage, self._footer, files))
         pieces = [[] if group.asked else self._pieces(group.run) for group in groups]
         for group in groups:
             group.asked = True

@@ -23,6 +23,7 @@ from stoker.datasets.formats.base import (
 )
 from stoker.datasets.storage.base import Piece, Storage
 from stoker.datasets.storage.objects import is_litter
+from stoker.datasets.storage.overlap import streams
 from stoker.errors import InvalidInput
 from stoker.format.checksum import crc32c
 from stoker.format.table import Table, TableWriter
@@ -40,9 +41,9 @@ class Tars(ManyToAnObject):
     def scan(storage: Storage, options: Options, table: TableWriter) -> Summary:
         objects, scan = storage.objects, _Scan(table)
         files = files_named(objects, (".tar", ".tgz"), "tars")
-        for file in files:
+        for file, stream in streams(storage, files):
             scan.runs.start(file, len(scan.keys))
-            with storage.open(file) as stream:
+            with stream:
                 scan.add_shard(objects.key(file), stream, objects.sizes[file])
         if not len(scan.keys):
             raise InvalidInput(

@@ -18,6 +18,7 @@ from stoker.datasets.formats.base import (
     refuse_compressed,
 )
 from stoker.datasets.storage.base import Piece, Storage
+from stoker.datasets.storage.overlap import overlapped
 from stoker.errors import InvalidInput
 from stoker.format.table import Table, TableWriter
 
@@ -55,12 +56,10 @@ class Tokens(ManyToAnObject):
         sidecars = {objects.name(n)[:-4]: n for n in range(len(objects)) if objects.name(n).lower().endswith(".idx")}
         runs, offsets, indexes = RunsWriter(table), table.numbers("offsets"), table.numbers("indexes")
         first, count, unused = None, 0, len(objects) - len(numbers)
-        for number in numbers:
-            key, size, start = objects.key(number), objects.sizes[number], storage.read_range(number, 0, _SNIFFED_BYTES)
-            if (sidecar := sidecars.pop(objects.name(number)[:-4], None)) is not None:
-                file, unused = _beside_megatron(storage, key, size, sidecar), unused - 1
-            else:
-                file = _after_llmc(key, size, start) or _raw(key, size, start, asked)
+        beside = [sidecars.pop(objects.name(number)[:-4], None) for number in numbers]
+        files = overlapped(storage, lambda pair: _sniff(storage, *pair, asked), zip(numbers, beside, strict=True))
+        for number, sidecar, file in zip(numbers, beside, files, strict=True):
+            key, size, unused = file.key, objects.sizes[number], unused - (sidecar is not None)
             if asked is not None and file.dtype != asked:
                 raise InvalidInput(f"{key!r} says that its tokens are {file.dtype}, not {asked}; leave dtype out")
             if file.dtype != (first := first or file).dtype:
@@ -121,6 +120,14 @@ class Tokens(ManyToAnObject):
                 file.write(_MEGATRON.pack(_MEGATRON_MAGIC, 1, code, count, count + 1))
                 file.write(np.full(count, self._seq_len, "<i4").tobytes())
                 file.write((numbers[:-1] * self._seq_len * self.dtype.itemsize).tobytes() + numbers.tobytes())
+
+
+def _sniff(storage: Storage, number: int, sidecar: int | None, dtype: str | None) -> _File:
+    key, size = storage.objects.key(number), storage.objects.sizes[number]
+    if sidecar is not None:
+        return _beside_megatron(storage, key, size, sidecar)
+    start = storage.read_range(number, 0, _SNIFFED_BYTES)
+    return _after_llmc(key, size, start) or _raw(key, size, start, dtype)
 
 
 def _raw(key: str, size: int, start: bytes, dtype: str | None) -> _File:

@@ -22,6 +22,7 @@ class Storage(ABC, HasLazy):
 
     url: str
     version: str  # lets `at` find the data again as it is now
+    is_far = False  # whether a read may take so long that many should be made at once
 
     @lazy
     def objects(self) -> Objects:

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,8 +19,8 @@ from stoker.datasets.lazy import lazy
 from stoker.datasets.storage import shelf
 from stoker.datasets.storage.base import Piece, Storage
 from stoker.datasets.storage.braces import fixed_start, named_by
-from stoker.datasets.storage.objects import ObjectsWriter, is_litter
-from stoker.errors import AccessDenied, Corrupt, NoSpace, NotFound, StokerError
+from stoker.datasets.storage.objects import INDEXES, ObjectsWriter, is_litter
+from stoker.errors import AccessDenied, Conflict, Corrupt, NoSpace, NotFound, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.plan import ObjectInfo
 from stoker.format.table import Table, TableWriter
@@ -54,6 +54,7 @@ class BucketStorage(Storage):
         self._is_folder = self._view.version.prefix.startswith(url.folder)
         self._key = url.folder if self._is_folder else url.key
         self._copied = False
+        self.is_far = bool(self._view._access().token.grant.origin)
 
     def at(self, version: str) -> Storage:
         return BucketStorage(self._store, self._url, version)
@@ -102,14 +103,22 @@ class BucketStorage(Storage):
         announce(self._view._planner().access, extents, pace)
 
     def derived(self, name: str, build: Callable[[], TableWriter]) -> Table:
-        return self._table(name, shelf.name_for(self.objects.digest, name), build, lambda table: True)
+        on_shelf = shelf.name_for(self.objects.digest, name)
+        return self._table(name, on_shelf, lambda: self._published(on_shelf) or build().encode(), lambda table: True)
+
+    def _published(self, on_shelf: str) -> list[memoryview] | None:
+        """What `stoker dataset index` has stored at the origin."""
+        if self.is_far:
+            with suppress(AccessDenied, Conflict, Corrupt, NotFound, Unavailable):
+                return [Table(memoryview(self._bucket.get(self.objects.folder + INDEXES + on_shelf))).data]
+        return None
 
     def _find_objects(self) -> Table:
         on_shelf = shelf.name_for(self.version, self._key)
-        return self._table("objects", on_shelf, self._list_objects, self._is_in_place)
+        return self._table("objects", on_shelf, lambda: self._list_objects().encode(), self._is_in_place)
 
     def _table(
-        self, name: str, on_shelf: str, build: Callable[[], TableWriter], good: Callable[[Table], bool]
+        self, name: str, on_shelf: str, build: Callable[[], Iterable[bytes | memoryview]], good: Callable[[Table], bool]
     ) -> Table:
         if self._copied and (table := shelf.find(on_shelf)):
             return table
@@ -121,7 +130,7 @@ class BucketStorage(Storage):
                 with suppress(Corrupt, NotFound), annex.open(stored) as file:
                     table = shelf.keep(on_shelf, iter(partial(file.read, _COPY_BYTES), b""))
             if not (table and good(table)):
-                table, stored = shelf.keep(on_shelf, build().encode()), None
+                table, stored = shelf.keep(on_shelf, build()), None
             if not stored:
                 self._store_table(annex, name, table)
         return table

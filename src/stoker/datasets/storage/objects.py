@@ -7,6 +7,7 @@ from stoker.errors import InvalidInput
 from stoker.format.table import Table, TableWriter
 
 INCOMPLETE = ".stoker-incomplete"  # marks a dataset that is being written
+INDEXES = ".stoker-index/"  # beside the data at an origin
 
 _LITTER = re.compile(
     r"""(?:\A|/)(?:

@@ -2,11 +2,16 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import BinaryIO, cast
 
 from stoker.client.history import Change, apply_changes
+from stoker.client.host_folder import host_folder
+from stoker.client.origins import CLOUDS, Origin, open_origin
 from stoker.client.stamped import first_keys
 from stoker.client.store import connect
 from stoker.client.urls import Url
@@ -19,7 +24,20 @@ from stoker.transfer.objects import Objects
 from stoker.transfer.place import Entry, Skipped
 
 _BATCH_OBJECTS, _BATCH_BYTES = 2048, 64 * 2**20
+_WRITERS = 32
 _ANY = Entry("", None, None)
+
+
+@contextmanager
+def _spooled(origin: Origin, name: str) -> Iterator[BinaryIO]:
+    folder = host_folder("spool")
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+            file.seek(0)
+            origin.write(name, map(memoryview, iter(partial(file.read, _BATCH_BYTES), b"")))
+    except OSError as error:
+        raise from_os_error(error, f"prepare {name!r} in {folder} (STOKER_CACHE names another folder)") from error
 
 
 class Destination:
@@ -27,8 +45,11 @@ class Destination:
 
     def __init__(self, text: str, source: Storage) -> None:
         self._source = source
-        self._place: Objects | Folder
-        if "://" in text:
+        self._place: Objects | Folder | Origin
+        if text.startswith(CLOUDS):
+            self._place = open_origin(text)
+            self.url, taken = f"{self._place.url}/", any(self._place.list())
+        elif "://" in text:
             self._place = Objects(connect(), url := Url.parse(text))
             self.url = str(url.with_key(url.folder))
             taken = bool(first_keys(self._place.bucket, url.folder, 1))
@@ -56,12 +77,15 @@ class Destination:
             raise InvalidInput(str(error)) from error
         if isinstance(self._place, Objects):
             self._place.bucket.delete(self._place.key(INCOMPLETE))
+        elif isinstance(self._place, Origin):
+            self._place.delete([INCOMPLETE])
         else:
             os.unlink(self._place.describe(INCOMPLETE))
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        with self._place.writer(name, _ANY) as file:
+        place = self._place
+        with _spooled(place, name) if isinstance(place, Origin) else place.writer(name, _ANY) as file:
             yield cast(BinaryIO, file)
 
     def copy(self, numbers: Iterable[int]) -> None:
@@ -77,6 +101,10 @@ class Destination:
                     shutil.copyfileobj(stream, file)
             else:
                 contents = source.read([objects.whole(number) for number in batch])
+                if isinstance(place, Origin):
+                    with ThreadPoolExecutor(_WRITERS) as writers:
+                        list(writers.map(place.write, names, ([memoryview(data)] for data in contents)))
+                    continue
                 for skipped in place.write(list(zip(names, [_ANY] * len(batch), contents, strict=True))):
                     if skipped:
                         raise skipped

@@ -51,9 +51,9 @@ def _loader_states(value: Any, path: str) -> Iterator[tuple[str, Mapping[str, An
             yield from _loader_states(item, f"{path}.{name}" if path else str(name))
 
 
-def saved_loader(store: Store, run: Url, name: str | None) -> Loader:
+def saved_loader(run: str, name: str | None) -> Loader:
     """As the run's latest checkpoint has it, on the version of the data that it read."""
-    with Run(open_place(str(run), store)).open_existing(None) as checkpoint:
+    with Run(open_place(run, None)).open_existing(None) as checkpoint:
         states = dict(_loader_states(checkpoint.values(), ""))
     if not states:
         raise NotFound(f"the checkpoints of {run} hold no loader; give the dataset's URL and the loader's options")
