@@ -14,6 +14,7 @@ from stoker.catalog.messages import OriginSettings
 from stoker.catalog.origin_messages import Ahead
 
 _PATIENCE_SHARE, _PATIENCE_OBJECTS = 1 / 2, 64  # missed since the last hit that earned, whichever comes first
+_IDLEST_SHARE = 1 / 8
 _PASSING_SHARE = 1 / 10  # of the limit, that looking ahead may use again and again while the rest is earning
 _AHEAD_SECONDS = 600  # that what a loader has fetched ahead is kept for it
 _PIN_SECONDS = 3600
@@ -21,6 +22,7 @@ _PIN_SECONDS = 3600
 
 @dataclass
 class _Tally:
+    blocks: int = 0
     bytes: int = 0  # on the nodes' disks, and promised to claims
     patience: float = 0  # from 1 at a hit that earned, down to 0
     ignored: int = 0  # bytes that readers have missed since they last read anything that was prefetched
@@ -33,7 +35,7 @@ class Cache:
         self._context = context
         self._bucket = bucket
         self._settings = settings
-        row = context.row("SELECT bytes, patience, ignored FROM fill_tallies WHERE bucket = ?", bucket)
+        row = context.row("SELECT blocks, bytes, patience, ignored FROM fill_tallies WHERE bucket = ?", bucket)
         self._saved = row or astuple(_Tally())
         self.tally = _Tally(*self._saved)
         self.evicted = False
@@ -41,8 +43,9 @@ class Cache:
     def save(self) -> None:
         if (tally := astuple(self.tally)) != self._saved:
             self._context.run(
-                """INSERT INTO fill_tallies VALUES (?, ?, ?, ?) ON CONFLICT (bucket)
-                DO UPDATE SET bytes = excluded.bytes, patience = excluded.patience, ignored = excluded.ignored""",
+                """INSERT INTO fill_tallies VALUES (?, ?, ?, ?, ?) ON CONFLICT (bucket) DO UPDATE SET
+                blocks = excluded.blocks, bytes = excluded.bytes,
+                patience = excluded.patience, ignored = excluded.ignored""",
                 *(self._bucket, *tally),
             )
 
@@ -57,6 +60,7 @@ class Cache:
         ):
             context.run("DELETE FROM fills WHERE block = ?", block)
             context.run("DELETE FROM fill_blocks WHERE block = ?", block)
+            self.tally.blocks -= 1
             self.tally.bytes -= size
             if layout:
                 condemn_block(context, decode_layout(layout))
@@ -103,12 +107,21 @@ class Cache:
         sql = "SELECT block, unread, used FROM fill_blocks WHERE +bucket = ? AND block IN ({})"
         if not (rows := context.rows_in(sql, blocks, self._bucket)):
             return []
-        sql = "SELECT used FROM fill_blocks WHERE bucket = ? AND pinned <= ? ORDER BY used LIMIT 1"
-        (oldest,) = context.row(sql, self._bucket, context.now) or (context.now,)
-        if any(not unread and used < (oldest + context.now) / 2 for _, unread, used in rows):
+        hits = [used for _, unread, used in rows if not unread]
+        if hits and self._settings.size_limit_bytes and self.tally.patience < 1 and self._is_idlest(min(hits)):
             self.tally.patience = 1
         context.rows_in("UPDATE fill_blocks SET used = ? WHERE block IN ({})", [row[0] for row in rows], context.now)
         return [(block, unread) for block, unread, _ in rows]
+
+    def _is_idlest(self, used: float) -> bool:
+        """Both by rank and by time, since a few blocks that have long been dead take up hardly any ranks."""
+        now = self._context.now
+        sql = "SELECT used FROM fill_blocks WHERE bucket = ? AND pinned <= ? ORDER BY used LIMIT 1 OFFSET ?"
+        (oldest,), (last,) = (
+            self._context.row(sql, self._bucket, now, rank) or (now,)
+            for rank in (0, int(self.tally.blocks * _IDLEST_SHARE))
+        )
+        return bool(used <= last and now - used >= (now - oldest) * _IDLEST_SHARE)
 
     def missed(self, size: int, objects: int, ahead: Ahead | None) -> None:
         tally = self.tally

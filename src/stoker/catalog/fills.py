@@ -116,6 +116,7 @@ def _claim(context: Context, cache: Cache, request: ClaimFills, code: Code, bloc
         "INSERT INTO fill_blocks (block, bucket, length, bytes, claimed, used, passing) VALUES (?, ?, ?, ?, ?, ?, ?)",
         *(block, bucket, length, size, now + CLAIM_SECONDS, now, bool(ahead and cache.is_passing(size))),
     )
+    cache.tally.blocks += 1
     cache.tally.bytes += size
     rows, position = [], 0
     for piece, piece_length, _ in pack:

@@ -22,7 +22,9 @@ from stoker.format.layout import MAX_M, Layout
 
 LOST = MAX_M + 1  # the rank of a block that lacks more chunks than it can spare
 
-_BLOCKS = "SELECT bucket, layout, orphaned IS NOT NULL FROM blocks WHERE NOT condemned"
+IS_FILLS = "id IN (SELECT block FROM fill_blocks)"
+
+_BLOCKS = f"SELECT bucket, layout, orphaned IS NOT NULL, {IS_FILLS} FROM blocks WHERE NOT condemned"
 
 
 def ranked_blocks(absent: list[bytes]) -> str:
@@ -34,12 +36,12 @@ def ranked_blocks(absent: list[bytes]) -> str:
 
 
 def _states(context: Context, rows: list[Any]) -> list[BlockState]:
-    layouts = [decode_layout(layout) for _, layout, _ in rows]
+    layouts = [decode_layout(layout) for _, layout, *_ in rows]
     blocks = [layout.block for layout in layouts]
     damaged = set(context.rows_in("SELECT node, id FROM chunks WHERE damaged AND block IN ({})", blocks))
     return [
-        BlockState(bucket, layout, [i for i, place in enumerate(places(layout)) if place in damaged], bool(orphaned))
-        for (bucket, _, orphaned), layout in zip(rows, layouts, strict=True)
+        BlockState(bucket, layout, [i for i, place in enumerate(places(layout)) if place in damaged], *map(bool, kind))
+        for (bucket, _, *kind), layout in zip(rows, layouts, strict=True)
     ]
 
 
@@ -107,6 +109,10 @@ _INVARIANTS = {
         AND NOT EXISTS (SELECT 1 FROM blocks WHERE id = block AND orphaned IS NULL)""",
     "versions with no extents": """SELECT count(*) FROM versions WHERE size > 0
         AND NOT EXISTS (SELECT 1 FROM extents WHERE version = id AND position = 0)""",
+    "blocks of fills that are gone": """SELECT count(*) FROM fill_blocks WHERE claimed IS NULL
+        AND NOT EXISTS (SELECT 1 FROM blocks WHERE id = block AND orphaned IS NULL)""",
+    "buckets whose count of fills is wrong": """SELECT count(*) FROM fill_tallies AS tally
+        WHERE bytes != (SELECT coalesce(sum(bytes), 0) FROM fill_blocks WHERE bucket = tally.bucket)""",
     "buckets whose count of objects is wrong": f"""SELECT count(*) FROM buckets WHERE name IS NOT NULL
         AND objects != (SELECT count(size) FROM versions WHERE space = buckets.id AND died = {LIVE})""",
 }

@@ -117,6 +117,7 @@ class BlockState(Struct, array_like=True, frozen=True):
     layout: Layout
     damaged: list[int]  # the chunks that were found missing or wrong
     orphaned: bool  # no version refers to it, so at most a backup needs it
+    fills: bool = False  # its bytes are at an origin too, so losing it costs only time
 
 
 class GetBlocks(Request[list[BlockState]]):

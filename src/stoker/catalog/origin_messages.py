@@ -59,6 +59,7 @@ class BeginRefresh(Request[Turn]):
     prefix: _Text
     delimiter: _Text
     asked: float | None  # `now` of the first reply, when this is asked again
+    looking: bool = False  # only to learn whether it is known: nothing is written
 
 
 class RecordRange(Request[bool]):

@@ -158,9 +158,13 @@ def begin_refresh(context: Context, request: BeginRefresh) -> Turn:
         *(bucket, prefix, now, prefix, prefix, delimiter),
     )
     known = listed is not None
-    if known and listed > asked - origin_of(context).max_stale_seconds:
-        return Turn("fresh", now, known)
     same, place = "bucket = ? AND prefix = ? AND delimiter = ?", (bucket, prefix, delimiter)
+    if request.looking:
+        return Turn("taken", now, known)
+    if known and listed > asked - origin_of(context).max_stale_seconds:
+        if request.asked is None and _may_record(context):  # another listing has done the keeper's work for it
+            context.run(f"UPDATE refreshes SET wanted = FALSE WHERE wanted AND {same}", *place)
+        return Turn("fresh", now, known)
     row = context.row(f"SELECT turn, expires, touched, failure, wanted FROM refreshes WHERE {same}", *place)
     turn, expires, touched, failure, wanted = row or (None, 0, 0, None, False)
     if turn not in (None, request.id) and now < expires <= now + REFRESH_SECONDS:

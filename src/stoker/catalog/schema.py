@@ -242,11 +242,12 @@ MIGRATIONS = [
         awaited DOUBLE PRECISION NOT NULL DEFAULT 0,      -- ...and until when they keep it
         passing BOOLEAN NOT NULL
     ) WITHOUT ROWID;
-    CREATE INDEX fill_blocks_by_use ON fill_blocks (bucket, used);
+    CREATE INDEX fill_blocks_by_use ON fill_blocks (bucket, used, pinned);
     CREATE INDEX passing_fill_blocks ON fill_blocks (bucket, used, passing) WHERE passing;
     CREATE INDEX claims ON fill_blocks (bucket, claimed) WHERE claimed IS NOT NULL;
     CREATE TABLE fill_tallies (                                        -- see eviction.py
         bucket BLOB PRIMARY KEY,
+        blocks BIGINT NOT NULL,
         bytes BIGINT NOT NULL,
         patience DOUBLE PRECISION NOT NULL,
         ignored BIGINT NOT NULL

@@ -6,7 +6,7 @@ import msgspec
 
 from stoker.catalog.buckets import policy_of
 from stoker.catalog.context import Context
-from stoker.catalog.health import LOST, ranked_blocks
+from stoker.catalog.health import IS_FILLS, LOST, ranked_blocks
 from stoker.catalog.keeper_messages import KeeperBeat
 from stoker.catalog.messages import BlockCounts, ByteCounts, GetStatus, Lag, NodeInfo, Status
 from stoker.catalog.mirror_queue import lag_of
@@ -68,7 +68,7 @@ def keeper_beat(context: Context, request: KeeperBeat) -> None:
 def _count_blocks(context: Context, absent: list[bytes]) -> BlockCounts:
     lacking, lost = context.row(
         f"""SELECT count(*), count(CASE WHEN rank = {LOST} THEN 1 END)
-        FROM ({ranked_blocks(absent)}) AS ranked WHERE orphaned IS NULL""",
+        FROM ({ranked_blocks(absent)}) AS ranked WHERE orphaned IS NULL AND NOT (rank = {LOST} AND {IS_FILLS})""",
         *absent,
     )
     (total,) = context.row("SELECT count(*) FROM blocks WHERE orphaned IS NULL")

@@ -121,6 +121,8 @@ def say_report(report: "Report") -> None:
     some([f"unreachable: node {node[:8]}: {problem}" for node, problem in report.unreachable.items()])
     some([f"damaged: chunk {each.chunk} on node {each.node[:8]}: {each.problem}" for each in report.damaged])
     some([f"missing: {Url(v.bucket, v.key)}" + f" (old version {v.version})" * (not v.current) for v in report.missing])
+    if report.lost_fills:
+        say(f"cached: {counted(report.lost_fills, 'block')} cannot be read, and will be fetched from the origin again")
     if report.unknown_chunks:
         say(
             f"unknown: {counted(report.unknown_chunks, 'chunk')} ({size(report.unknown_bytes)}) not in the catalog, "

@@ -20,7 +20,6 @@ from stoker.client.block_writer import write_block
 from stoker.client.collection import Collector
 from stoker.client.lease import Lease, Leases
 from stoker.errors import StokerError
-from stoker.format.checksum import crc32c
 from stoker.format.layout import Layout
 
 _THREADS = 4
@@ -65,6 +64,7 @@ class FillWriter:
 
     def rest(self) -> None:
         self._rests_until = time.monotonic() + _REST_SECONDS
+        self._leases.retire()  # it may be what is wrong
 
     def hold(self, claims: Iterable[bytes]) -> None:
         """Renew claims until they are stored or dropped."""
@@ -96,22 +96,19 @@ class FillWriter:
         if self._access.session.line.endpoint.collects:
             self._freeing = self._submit(partial(delete_condemned, self._access))
 
-    def store(self, lease: Lease, block: FillBlock, lengths: list[int]) -> None:
-        """The block's data is pieces of these lengths, end to end."""
+    def store(self, lease: Lease, block: FillBlock, crcs: list[tuple[int, int]]) -> None:
+        """With the CRC32C of each piece, by where it starts."""
         self._room.acquire()
-        block.stored = self._submit(partial(self._store, lease, block, lengths, self._freeing))
+        block.stored = self._submit(partial(self._store, lease, block, crcs, self._freeing))
         block.stored.add_done_callback(lambda _: self._room.release())
 
-    def _store(self, lease: Lease, block: FillBlock, lengths: list[int], freeing: Future[None] | None) -> None:
+    def _store(self, lease: Lease, block: FillBlock, crcs: list[tuple[int, int]], freeing: Future[None] | None) -> None:
         assert block.data
-        data, crcs, at = block.data, [], 0
         try:
-            for length in lengths:
-                crcs.append((at, crc32c(data[at : (at := at + length)])))
             if freeing:
                 freeing.result()
             if time.monotonic() >= self._rests_until:
-                layout = write_block(lease, block.id, data)
+                layout = write_block(lease, block.id, block.data)
                 block.layout = layout if self._access.call(AddFills(layout, crcs)) else None
         except StokerError:
             self.rest()

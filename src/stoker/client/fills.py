@@ -33,7 +33,7 @@ OriginRange = tuple[OriginExtent, memoryview]
 _ROUND_BYTES = 64 * 2**20  # that one thread claims and fetches at a time
 _BLOCK_BYTES = 16 * 2**20
 _LEAST_BLOCKS = 32  # within a size limit, since they are evicted whole
-_REMEMBERED_PIECES = 65_536  # in each of two generations
+_REMEMBERED_PIECES = 32_768  # in each of two generations
 _NO_TARGET = memoryview(b"")
 
 _Spot = tuple[FillBlock, int, int | None]  # where a piece starts in its block, and its CRC32C
@@ -104,11 +104,12 @@ class _Filler:
         ):
             return
         spots = self.find([part.piece for part in parts])
+        current = {block.layout for block, _, _ in filter(None, spots)}  # and so not just evicted or moved
         if not (parts := self._read_filled(parts, spots, failed, verify)):
             return
-        # The catalog still has these, so they were not just evicted or moved.
-        listed = {block.id for block, _, _ in filter(None, spots)}
-        self._writer.drop([at.block for at, error in failed.items() if at.block in listed and type(error) is Corrupt])
+        if lost := [layout.block for layout, error in failed.items() if layout in current and type(error) is Corrupt]:
+            self._writer.drop(lost)
+            self._writer.free()
         self.secure(parts, None, failed)
 
     def find(self, pieces: list[bytes]) -> Sequence[_Spot | None]:
@@ -134,7 +135,7 @@ class _Filler:
         spans: tuple[list[Span], list[Span]] = [], []  # those that are not checked by pages, and those that are
         uses: dict[bytes, int] = defaultdict(int)
         tried, rest = [], []
-        last: tuple[memoryview, Layout, int, int] | None = None
+        last: tuple[memoryview, list[Span], Layout, int, int] | None = None
         for part, spot in zip(parts, spots, strict=True):
             block, at, crc = spot or (None, 0, None)
             data, layout = (block.data, block.layout) if block else (None, None)
@@ -146,12 +147,12 @@ class _Filler:
                 if not (verify and part.extent.length == part.extent.object_size <= SMALL_BYTES):
                     crc = None
                 into, start = spans[verify and crc is None], part.start - part.extent.offset
-                if last and last[0] is part.target and last[1:] == (layout, at, start) and into:
+                if last and last[0] is part.target and last[1] is into and last[2:] == (layout, at, start):
                     before = len(into[-1][2])
                     into[-1] = layout, at - before, part.target[start - before : start + part.length]
                 else:
                     into.append((layout, at, part.target[start : start + part.length]))
-                last = part.target, layout, at + part.length, start + part.length
+                last = part.target, into, layout, at + part.length, start + part.length
                 tried.append((part, block, layout, crc))
             else:
                 rest.append(part)
@@ -240,13 +241,19 @@ class _Filler:
             self._fetch(claimed, [] if ahead else through)
             for block in list(claimed):
                 assert lease
-                self._writer.store(lease, block, [want[0].whole_piece()[1] for _, want in claimed[block]])
+                self._store(lease, block, [(at, want[0]) for at, want in claimed[block]])
                 del claimed[block]
         finally:
             for block in claimed:
                 block.data = None
             self._writer.drop([block.id for block in claimed])
         return busy
+
+    def _store(self, lease: Lease, block: FillBlock, pieces: list[tuple[int, _Part]]) -> None:
+        assert block.data
+        crcs = [(at, crc32c(block.data[at : at + part.whole_piece()[1]])) for at, part in pieces]
+        self._young.update((part.piece, (block, *crc)) for (_, part), crc in zip(pieces, crcs, strict=True))
+        self._writer.store(lease, block, crcs)
 
     def _claim(self, lease: Lease, wants: list[list[_Part]], ahead: Ahead | None, awaited: set[bytes]) -> ClaimFills:
         pieces = [

@@ -22,7 +22,7 @@ from stoker.format.ids import ID_BYTES, new_id
 from stoker.format.limits import MAX_KEY_BYTES
 from stoker.format.plan import ObjectInfo, Plan
 
-FIRST_PAGE = "\0"  # as a delimiter: only the first keys under the prefix are wanted
+FIRST_PAGE = "\0first page"  # as a delimiter: only the first keys under the prefix are wanted
 
 _PAGE_KEYS = 1000  # as in a cloud's listing, so that recording a page does not wait for the next
 _AWAY_SECONDS = 30  # for which an origin that has failed is not asked about what is recorded
@@ -101,7 +101,14 @@ class Names:
 
     def refresh(self, prefix: str, delimiter: str = "") -> None:
         """Bring the record of a prefix up to date, or wait for whoever is doing so."""
-        access, request = self._access, messages.BeginRefresh(new_id(), prefix, delimiter, None)
+        try:
+            self._refresh(messages.BeginRefresh(new_id(), prefix, delimiter, None))
+        except NoSpace as error:  # a full disk is just when people need to copy their data off it
+            request = messages.BeginRefresh(new_id(), prefix, delimiter, None, looking=True)
+            self._do_without(error, self._access.call(request).known)
+
+    def _refresh(self, request: messages.BeginRefresh) -> None:
+        access = self._access
         keeper, waiting = Deadline(access.session.timeout_seconds), None
         while (turn := access.call(request)).state != "fresh":
             request.asked = request.asked or turn.now

@@ -79,7 +79,8 @@ def read_ranges(view: View, wanted: dict[int, tuple[str, int, int | None]]) -> I
     with suppress(NotFound, InvalidInput):
         return zip(wanted, view.get_ranges(wanted.values()), strict=True)
     keys = [key for key, _, _ in wanted.values()]
-    with suppress(NotFound), view.pin(os.path.commonprefix(keys)) as pinned:  # noqa: RUF071 (keys are not paths)
+    view._check(keys)
+    with suppress(NotFound), view._pin_recorded(os.path.commonprefix(keys)) as pinned:  # noqa: RUF071 (keys are not paths)
         ranges = {}
         for (at, (key, start, stop)), info in zip(wanted.items(), pinned._look_up(keys), strict=True):
             if info:

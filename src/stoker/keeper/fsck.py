@@ -30,6 +30,7 @@ class Report:
     degraded: int = 0  # blocks that can be read, but lack a chunk
     unavailable: int = 0  # that cannot be read until nodes come back
     lost: int = 0  # that cannot be read, even if they do
+    lost_fills: int = 0  # that cannot be read, but whose bytes are at an origin
     unreachable: dict[str, str] = field(default_factory=dict)  # why, by node
     damaged: list[DamagedChunk] = field(default_factory=list)
     missing: list[Victim] = field(default_factory=list)
@@ -53,6 +54,9 @@ def fsck(site: Site, *, deep: bool = True) -> Report:
     for state, verdict in _verdicts(site, deep):
         report.blocks += 1
         layout = state.layout
+        if state.fills and (verdict.lost or len(verdict.sound) < layout.k):
+            report.lost_fills += 1
+            continue
         for index, problem in list(verdict.damaged.items())[: NAMED - len(report.damaged)]:
             chunk = DamagedChunk(layout.nodes[index].hex(), layout.chunks[index].hex(), layout.block.hex(), problem)
             report.damaged.append(chunk)

@@ -93,7 +93,7 @@ class Repairer:
 
     def _fail(self, state: BlockState, problem: str) -> None:
         self.stuck = True
-        if state.orphaned:  # no object is the worse for it
+        if state.orphaned or state.fills:  # no object is the worse for it
             return
         with self._counting:
             self._failed.add(state.layout.block)

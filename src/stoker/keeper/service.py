@@ -15,6 +15,7 @@ from stoker.keeper.compact import compact
 from stoker.keeper.expire import expire
 from stoker.keeper.gc import drain, living_buckets
 from stoker.keeper.mirror import Mirrors
+from stoker.keeper.refresh import Refresher
 from stoker.keeper.repair import Repairer
 from stoker.keeper.scrub import scrub
 from stoker.keeper.settings import Settings
@@ -27,6 +28,7 @@ _log = logging.getLogger(__name__)
 _TICK_SECONDS = 2
 _MIRROR_SECONDS = 0.5
 _BEAT_SECONDS = 10
+_REFRESH_SECONDS = 0.25
 _STEADY_SECONDS = 10  # that the nodes must stay as they are before a patrol starts
 _STUCK_SECONDS = 30  # between tries at blocks that could not be repaired, unless the nodes change
 _PATROL_SECONDS = 6 * 3600
@@ -75,6 +77,7 @@ class Keeper:
             ("repair", self._protect, _TICK_SECONDS),
             ("mirror", Mirrors(self._site).tick, _MIRROR_SECONDS),
             ("collect", self._collect, _TICK_SECONDS),
+            ("list origins", Refresher(self._site).step, _REFRESH_SECONDS),
             ("expire and compact", self._tidy, max(_TICK_SECONDS, _TIDY_GRACES * settings.grace_seconds)),
             ("free abandoned chunks", self._sweep, max(_TICK_SECONDS, _SWEEP_GRACES * settings.grace_seconds)),
         ]
