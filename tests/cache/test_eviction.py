@@ -12,6 +12,7 @@ from stoker.client.cache.messages import FLASH, MEMORY, Keeping, Pace
 from stoker.format.checksum import PAGE_BYTES
 
 SLOTS = 512
+TICK = 0.02
 
 
 class Host:
@@ -30,7 +31,7 @@ class Host:
         return bool(runs)
 
     def do(self, action, page, *arguments, length=PAGE_BYTES):
-        self.now += 0.001
+        self.now += TICK
         result = action(self.part(page, length), *arguments, self.now, claims := [])
         for claim in claims:
             self.fetched += not claim.is_cached
@@ -49,7 +50,7 @@ class Host:
     def keep(self, pages, tier=MEMORY, ttl_seconds=3600, pin=False):
         began = self.now
         return all(
-            self.do(self.holdings.keep, p, Keeping(tier, ttl_seconds, pin, self.now + 0.001 - began)) for p in pages
+            self.do(self.holdings.keep, p, Keeping(tier, ttl_seconds, pin, self.now + TICK - began)) for p in pages
         )
 
     def train(self, pages, epochs, ahead):
@@ -104,6 +105,7 @@ def test_what_is_needed_latest_goes_first():
     job = host.holdings.job(b"bucket", Pace(bytes(16), 0, 1, 0, 100), host.now)
     for page, step in [*zip(range(8), [10, 20, 90, 30, 40, 50, 60, 70], strict=True), (9, 0), (9, 15)]:
         host.do(host.holdings.announce, page, job, step)
+    host.now += 1
     host.read([9])
     assert [page for page in range(10) if not host.has(page)] == [2, 8]
 
@@ -124,11 +126,20 @@ def test_new_data_that_nobody_announces_gets_in_once_it_is_read_again():
 def test_many_ranks_share_one_fetch_of_a_checkpoint_in_a_full_cache():
     host = Host()
     host.train(range(SLOTS), 1, 16)
-    host.fetched = 0
+    host.fetched, host.now = 0, host.now + 1
     for first in range(1024, 1024 + 2 * SLOTS, 16):
         for _ in range(16):
             host.read(range(first, first + 16))
     assert host.fetched == 2 * SLOTS and sum(map(host.has, range(SLOTS))) > 0.9 * SLOTS
+
+
+def test_ranks_that_are_further_apart_than_the_window_fetch_no_more_than_twice():
+    host = Host()
+    host.read(range(SLOTS))
+    host.fetched = 0
+    for _ in range(16):
+        host.read(range(1000, 1045))
+    assert host.fetched <= 2 * 45
 
 
 def test_a_full_cache_fetches_no_page_for_a_sliver_of_it():
@@ -183,7 +194,7 @@ def test_only_a_peers_hot_pages_are_copied_and_they_give_way_to_its_own():
     for page in range(400):
         host.do(host.holdings.read_copy, page)
     assert not any(map(host.has, range(400)))
-    for page in range(400):
+    for page in sorted([*range(400)] * 2):
         host.do(host.holdings.read_copy, page)
     assert all(map(host.has, range(400)))
     host.read(range(1000, 1460))

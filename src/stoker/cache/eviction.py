@@ -4,8 +4,8 @@ The first to go is what has expired; then what no running job needs, the least r
 needed latest. A pinned page stays. Victims are the worst of a sample, so that nothing has to be kept in order.
 
 Once the tier is full, a page must earn its place: by being needed sooner than the victim, or by having been read
-twice while that lay idle. A scan, or a shuffle of more than fits, so leaves what is there alone. Other pages pass
-through a small window, which is enough for many readers of one checkpoint. The policy "lru" takes in everything.
+twice while that lay idle, or twice within moments. A scan, or a shuffle of more than fits, so leaves what is there
+alone. Other pages pass through a small window, for the many readers of one checkpoint. "lru" takes in everything.
 """
 
 import random
@@ -22,13 +22,16 @@ _Rank = tuple[int, float]  # the highest goes first
 _PINNED, _NEEDED, _IDLE, _EXPIRED = range(4)
 _WINDOW_SHARE = 1 / 16
 _RESTING_SHARE = 1 / 64  # of the slots, so that a reader who has just been told of one still finds its page there
+_WINDOW_SECONDS = 60  # after which it gives its room back
+_READING_SECONDS = 0.5
 _SAMPLED, _CANDIDATES = 64, 8
 _SAMPLES_FOR_A_PREFETCH = 16
 
 
 class Arrival(Enum):
     READ = auto()
-    SPARE = auto()  # it is not worth passing through: a sliver of it is wanted, or it is at hand in another tier
+    SHARED = auto()  # it has only just been read, so many are reading the same
+    SPARE = auto()  # it is not worth passing through: only part of it is wanted, or it is at hand in another tier
     COPY = auto()  # of a peer's
     AHEAD = auto()  # of a loader, and not worth what that would only have to fetch again
 
@@ -66,7 +69,7 @@ class Tier:
         """Give a page a slot, if it deserves one. Call this before noting the read that brings it."""
         passing = arrival is Arrival.COPY
         window_room = self.capacity * _WINDOW_SHARE - len(self.window)
-        if self._is_full() and not (window_room < 0 and self._shrink_window()):
+        if self._is_full() and not ((window_room < 0 or self._is_window_stale(now)) and self._shrink_window()):
             victim = self._victim(now)
             passing = passing or not (victim and self._beats(block, page, arrival, victim[0], now))
             if passing and (arrival in (Arrival.SPARE, Arrival.AHEAD) or block.is_needed(now)):
@@ -117,6 +120,11 @@ class Tier:
         self.evictions += 1
         self.release(slot)
 
+    def _is_window_stale(self, now: float) -> bool:
+        oldest = next(iter(self.window), None)
+        block = None if oldest is None else self.owners[oldest]
+        return bool(block and now > block.used[self.pages[oldest or 0]] + _WINDOW_SECONDS)
+
     def _shrink_window(self) -> bool:
         if (oldest := next(iter(self.window), None)) is not None and oldest not in self.filling:
             self._evict(oldest)
@@ -124,11 +132,11 @@ class Tier:
         return False
 
     def _beats(self, block: Block, page: int, arrival: Arrival, rank: _Rank, now: float) -> bool:
-        if rank[0] == _EXPIRED:
+        if rank[0] == _EXPIRED or arrival is Arrival.SHARED:
             return True
         if self._is_lru:
             return arrival is not Arrival.AHEAD
-        if arrival is Arrival.AHEAD:
+        if arrival is Arrival.AHEAD or (arrival is Arrival.SPARE and block.is_needed(now)):
             return rank[0] == _IDLE
         if (seconds := block.seconds_until_needed(page, now, read_now=True)) is not None:
             return (_NEEDED, seconds) < rank
@@ -152,7 +160,9 @@ class Tier:
                 _, slot, used = self._candidates[-1]
                 block, page = self.owners[slot], self.pages[slot]
                 is_as_it_was = block and block.used[page] == used < since and slot not in self.filling
-                if block and is_as_it_was and (rank := self._rank(block, page, now))[0] != _PINNED:
+                rank = self._rank(block, page, now) if block and is_as_it_was else (_PINNED, 0)
+                # What has just been asked for is needed latest, but its reader may not have got to it yet.
+                if rank[0] > _NEEDED or (rank[0] == _NEEDED and now > used + _READING_SECONDS):
                     return rank, slot
                 self._candidates.pop()
         return None

@@ -13,7 +13,8 @@ from stoker.client.cache import messages
 from stoker.client.cache.messages import FLASH, MEMORY, Keeping, Pace, Run
 from stoker.format.checksum import PAGE_BYTES
 
-_HOT_SECONDS = 2.0  # a peer's page that is read again this soon is copied here
+_HOT_SECONDS = 1.0  # a page that is read again this soon has many readers
+_ONWARD_SECONDS = 0.1  # and if another part of it is, one who is going through it
 _GUESS_SECONDS = 600  # for which a page is kept that nobody has read yet
 _SAVE_SECONDS = 600  # how stale the record of when a page expires may be
 _BLOCK_PAGES = 32  # what a block's own record weighs
@@ -48,6 +49,13 @@ class Claim(NamedTuple):
     is_cached: bool  # here in another tier, or by a peer
 
 
+def _arrival(part: Part, page: int, now: float) -> Arrival:
+    idle_seconds = now - part.block.used[page]
+    if part.within(page) == min(PAGE_BYTES, part.block.name[2] - page * PAGE_BYTES):
+        return Arrival.SHARED if 0 < idle_seconds < _HOT_SECONDS else Arrival.READ
+    return Arrival.READ if idle_seconds < _ONWARD_SECONDS else Arrival.SPARE
+
+
 class Holdings:
     def __init__(self, slots: Mapping[messages.Tier, int], policy: Policy, ttl_seconds: float) -> None:
         self.tiers = {number: Tier(number, count, policy) for number, count in sorted(slots.items())}
@@ -79,9 +87,7 @@ class Holdings:
             if block.steps:
                 block.note_read(page)
             if (slot := slots[page]) == ABSENT:
-                wanted = part.within(page)
-                sliver = 2 * wanted < min(PAGE_BYTES, block.name[2]) and now > block.used[page] + _HOT_SECONDS
-                self._claim(block, page, Arrival.SPARE if sliver else Arrival.READ, wanted, now, claims)
+                self._claim(block, page, _arrival(part, page, now), part.within(page), now, claims)
             if slot in nearest.window:  # a burst of reads, as from many ranks, counts as one
                 nearest.window.move_to_end(slot)
             elif block.used[page] != now:
@@ -204,7 +210,7 @@ class Holdings:
             return
         tiers = [tier for number, tier in self.tiers.items() if block.slots[number][page] == ABSENT]
         if is_cached := len(tiers) < len(self.tiers):
-            arrival = Arrival.SPARE if arrival is Arrival.READ else arrival
+            arrival = Arrival.SPARE if arrival in (Arrival.READ, Arrival.SHARED) else arrival
         elif is_cached := arrival is Arrival.COPY:
             del tiers[1:]
         if tiers := [tier for tier in tiers if tier.admit(block, page, arrival, now)]:
