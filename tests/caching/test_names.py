@@ -170,6 +170,13 @@ def test_copies_do_not_depend_on_the_origin(caching, far):
     assert [(i.crc32c, i.validator) for i in caching.list()] == [(crc32c(v), None) for v in expected.values()]
 
 
+def test_a_clone_fetches_small_objects_together(caching, far):
+    files = far.write({f"a/{n}": noise(100, n) for n in range(9)})
+    caching.snapshot("s")
+    assert caching.clone("s", "a/", "b/") == 9 and far.calls["read_into"] == 1
+    assert list(objects(caching, "b/").values()) == list(files.values())
+
+
 def test_a_diff_sees_a_change_of_the_same_size(caching, far):
     far.write({"same": b"111", "changed": b"111"})
     caching.snapshot("s")

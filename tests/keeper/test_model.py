@@ -25,6 +25,7 @@ from stoker.keeper.backup import release_backups, retained_backups, take_backup
 from stoker.keeper.restore import confirm_restore, restore_backup
 from stoker.keeper.strays import adopt_strays
 from tests.support.kept import Kept, Killed, objects
+from tests.support.origins import cached
 from tests.support.stores import flip, noise
 
 M = 2
@@ -58,6 +59,9 @@ class Machine(RuleBasedStateMachine):
         self.model, self.snapshots, self.pins, self.backup = {}, {}, [], None
         self.hurt, self.unplugged, self.restored = set(), set(), False
         self.put_many(first)
+        (self.folder / "far").mkdir()
+        self.far = {}
+        self.caching = self.kept.store.create_bucket("c", origin=self.folder / "far", size_limit="2MB")
 
     def existing(self, pick):
         return sorted(self.model)[pick % len(self.model)]
@@ -145,6 +149,19 @@ class Machine(RuleBasedStateMachine):
         if len(self.pins) > 1:
             self.pins.pop(0)[0].close()
 
+    @rule(name=st.sampled_from("xyz"), value=VALUES, bounds=BOUNDS, changed=st.booleans())
+    def read_from_an_origin(self, name, value, bounds, changed):
+        if changed or name not in self.far:
+            (self.folder / "arriving").write_bytes(value)
+            (self.folder / "arriving").replace(self.folder / "far" / name)
+            self.far[name] = value
+        start, stop = (int(x * len(self.far[name])) for x in bounds)
+        assert self.caching.get(name, start, stop) == self.far[name][start:stop]
+        assert objects(self.caching) == self.far
+        fills = cached(self.kept.store)
+        assert fills.stored_bytes <= 2e6
+        seen.update(filled=fills.blocks)
+
     # Faults, on at most M nodes between two repairs
 
     @rule(node=st.integers(0, 5), how=st.sampled_from(["wipe", "unplug", "corrupt"]), then_repair=st.booleans())
@@ -213,6 +230,7 @@ class Machine(RuleBasedStateMachine):
         try:
             self.plug_in(then_repair=False)
             self.kept.store.delete_bucket("b", force=True)
+            self.kept.store.delete_bucket("c")
             release_backups(self.kept.store, [info.id for info in retained_backups(self.kept.store)], dry_run=False)
             self.kept.ahead = LEASE_SECONDS + 1
             self.kept.gc(unknown=self.restored)
@@ -226,5 +244,5 @@ def test_the_store_agrees_with_a_dict():
     chosen = settings(max_examples=80, stateful_step_count=50, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(Machine, settings=chosen)
     print(seen)
-    for event in "wipe unplug corrupt repaired reencoded collected compacted restored catalogs".split():  # noqa: SIM905
+    for event in "wipe unplug corrupt repaired reencoded collected compacted restored catalogs filled".split():  # noqa: SIM905
         assert seen[event], f"the run never got to {event}"

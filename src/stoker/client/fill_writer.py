@@ -26,6 +26,7 @@ _THREADS = 4
 _QUEUED_BLOCKS = 8  # bounds the memory of what has been read and not yet stored
 _REST_SECONDS = 10  # for which reads go through without filling, once a fill could not be stored
 _USES_SECONDS = 5
+_COLLECT_SECONDS = 30
 
 
 class FillBlock:
@@ -51,7 +52,7 @@ class FillWriter:
         self._claims: set[bytes] = set()
         self._renewing = False
         self._uses: dict[bytes, int] = {}
-        self._uses_due = self._rests_until = 0.0
+        self._uses_due = self._collect_due = self._rests_until = 0.0
 
     def lease(self) -> Lease | None:
         """None where fills cannot be stored."""
@@ -119,6 +120,9 @@ class FillWriter:
                     self._claims.discard(block.id)
             else:
                 self.drop([block.id])
+        if (now := time.monotonic()) >= self._collect_due:  # or, with no keeper, what killed readers left would stay
+            self._collect_due = now + _COLLECT_SECONDS
+            self._access.share.pay()
 
     def note(self, uses: dict[bytes, int]) -> None:
         """The catalog hears of reads now and then, or with the next claim."""

@@ -10,15 +10,18 @@ from msgspec import Struct
 from stoker.catalog.messages import MAX_BATCH_KEYS, ListVersions
 from stoker.client.access import Access
 from stoker.client.connection import Channel
+from stoker.client.fills import fill_extents
 from stoker.client.view import View
 from stoker.errors import StokerError
+from stoker.format.extents import OriginExtent
 from stoker.format.layout import CHUNK_BYTES
 from stoker.format.limits import MAX_MESSAGE_BYTES, check_key
-from stoker.format.plan import PLAN_PAGE_BYTES, ObjectInfo, VersionInfo
+from stoker.format.plan import PLAN_PAGE_BYTES, SMALL_BYTES, ObjectInfo, VersionInfo
 
 # These keep a commit well inside its limits, and the catalog's write lock to a few seconds.
 COMMIT_OBJECTS = 50_000
 _COMMIT_EXTENTS = 100_000
+_FETCHED_OBJECTS = 128
 
 
 class Change(Struct, frozen=True):
@@ -77,12 +80,25 @@ def deleted_objects(versions: Iterable[VersionInfo]) -> Iterator[VersionInfo]:
             yield last
 
 
+def _fetched_together(access: Access, changes: Iterable[Change]) -> Iterator[Change]:
+    """An origin's small objects are copied by reading them, which one by one would take a round trip each."""
+    changes = iter(changes)
+    while batch := list(itertools.islice(changes, _FETCHED_OBJECTS)):
+        extents = [
+            OriginExtent(info.size, info.key, 0, str(info.validator))
+            for change in batch
+            if (info := change.after) and info.crc32c is None and 0 < info.size <= SMALL_BYTES
+        ]
+        fill_extents(access, extents)
+        yield from batch
+
+
 def apply_changes(channel: Channel, changes: Iterable[Change], *, if_absent: bool = False) -> int:
     """Give each key its `after`, in one commit unless there are very many. Returns how many keys that was."""
     landed = weight = extents = 0
     draft = channel.draft()
     try:
-        for change in changes:
+        for change in _fetched_together(channel.access(), changes):
             check_key(change.key)
             cost = 100 + 8 * len(change.key) + 4 * len(str(change.after and change.after.metadata))  # at most
             if len(draft) == COMMIT_OBJECTS or weight + cost > MAX_MESSAGE_BYTES or extents > _COMMIT_EXTENTS:

@@ -4,9 +4,10 @@ Like any plan they are only hints. What they lead to is checked, and what fails 
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from stoker.client.access import Access
 from stoker.client.fills import OriginChanged, OriginRange, read_origin
@@ -64,12 +65,15 @@ class PlanTableWriter:
                 self._ends.append(end)
                 self._blocks.append(self._numbers[layout.block] if layout else 0)
                 self._offsets.append(extent.offset if type(extent) is BlockExtent else 0)
+                if type(extent) is OriginExtent and extent.key == key:  # which the table has already
+                    extent = replace(extent, key="")
                 self._others.append(b"" if type(extent) is BlockExtent else _encode(extent))
             self._firsts.append(len(self._ends))
 
 
 class PlanTable:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, key_of: Callable[[int], str]) -> None:
+        self._key_of = key_of
         self._firsts = table.numbers("first extents")
         self._ends = table.numbers("extent ends")
         self._blocks = table.numbers("extent layouts")
@@ -83,16 +87,19 @@ class PlanTable:
         plan, layouts = planned
         layout = layouts.get(getattr(plan.extents[0], "block", b"")) if plan.extents else None
         if plan.extents and type(plan.extents[0]) is OriginExtent:  # it may have been mirrored and evicted
-            return bytes(self._others[self._firsts[number]]) != _encode(plan.extents[0])
+            return self._other(number, self._firsts[number]) != plan.extents[0]
         return bool(layout and layout != _decode_layout(self._layouts[self._blocks[self._firsts[number]]]))
+
+    def _other(self, number: int, at: int) -> Extent | None:
+        extent: Extent | None = _decode_extent(other) if (other := self._others[at]) else None
+        return replace(extent, key=self._key_of(number)) if type(extent) is OriginExtent and not extent.key else extent
 
     def extents(self, piece: Piece) -> Iterator[tuple[Extent, Layout | None]]:
         number, start, stop, _ = piece
         ends, first = self._ends, self._firsts[number]
         at = bisect.bisect_right(ends, start, first, self._firsts[number + 1])
         while start < stop:
-            begin, other = ends[at - 1] if at > first else 0, self._others[at]
-            extent = _decode_extent(other) if other else None
+            begin, extent = ends[at - 1] if at > first else 0, self._other(number, at)
             in_block = extent is None or type(extent) is FrameExtent
             layout = _decode_layout(self._layouts[self._blocks[at]]) if in_block else None
             if layout and not extent:
@@ -149,7 +156,7 @@ class PlanTable:
         while target:
             skip, length = start - (ends[at - 1] if at > first else 0), ends[at] - start
             part, target = target[:length], target[length:]
-            extent = _decode_extent(other) if (other := self._others[at]) else None
+            extent = self._other(number, at) if self._others[at] else None
             if type(extent) is OriginExtent:
                 far.append((extent.cut(skip, len(part)), part))
                 start, at = start + length, at + 1

@@ -80,7 +80,7 @@ class BucketStorage(Storage):
 
     @lazy
     def _plans(self) -> PlanTable:
-        return PlanTable(self.objects.table)
+        return PlanTable(self.objects.table, self.objects.key)
 
     def read_into(self, pieces: Sequence[Piece], targets: Sequence[memoryview]) -> None:
         missed = self._plans.read(self._view._planner().access, pieces, targets)
@@ -178,7 +178,7 @@ class BucketStorage(Storage):
 
     def _is_in_place(self, table: Table) -> bool:
         """Whether the keeper has left most objects where they were, going by a few."""
-        folder, names, plans = table.fact("folder", str), table.blobs("names"), PlanTable(table)
-        numbers = range(0, len(names), -(-len(names) // _PROBES))
-        planned = self._view._planner().fetch([folder + names.text(number) for number in numbers], 1)
+        objects = Objects(table)
+        numbers, plans = range(0, len(objects), -(-len(objects) // _PROBES)), PlanTable(table, objects.key)
+        planned = self._view._planner().fetch(list(map(objects.key, numbers)), 1)
         return sum(map(plans.has_moved, numbers, planned)) <= _MOVED_SHARE * len(numbers)
