@@ -19,7 +19,7 @@ from stoker.datasets.lazy import lazy
 from stoker.datasets.storage import shelf
 from stoker.datasets.storage.base import Piece, Storage
 from stoker.datasets.storage.braces import fixed_start, named_by
-from stoker.datasets.storage.objects import INDEXES, ObjectsWriter, is_litter
+from stoker.datasets.storage.objects import INDEXES, Objects, ObjectsWriter, is_litter
 from stoker.errors import AccessDenied, Conflict, Corrupt, NoSpace, NotFound, StokerError, Unavailable
 from stoker.format.checksum import crc32c
 from stoker.format.plan import ObjectInfo
