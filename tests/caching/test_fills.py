@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import stoker
 from stoker.catalog import origin_messages as m
 from stoker.catalog.origin_messages import PIECE_BYTES
+from stoker.client import fill_writer
 from stoker.client.directory import StoreDirectory
 from stoker.client.fills import fill_extents
 from stoker.client.stored import read_stored
@@ -124,6 +126,27 @@ def test_a_claimant_that_dies_costs_only_time(keep, far):
 
     kept.bucket.stat("k"), kept.intercept(m.ClaimFills, waiting)
     assert kept.bucket.get("k") == files["k"] and tries == [0, 0, 0] and cached(kept.store, "b").bytes == 1000
+
+
+def test_a_slow_fetch_keeps_its_claim(keep, far, monkeypatch):
+    monkeypatch.setattr(fill_writer, "CLAIM_SECONDS", 0.04)
+    kept, files = keep(), far.write({"k": b"content"})
+
+    def slowly(ranges):
+        kept.ahead = 100
+        eventually(lambda: kept.sql("SELECT claimed FROM fill_blocks")[0][0] > time.time() + 100)
+        kept.gc()
+
+    far.before["read_into"] = slowly
+    assert objects(kept.bucket) == files and cached(kept.store, "b").bytes == 7
+
+
+def test_a_block_whose_claim_has_lapsed_is_not_kept(keep, far):
+    kept, files = keep(), far.write({"k": b"content"})
+    far.before["read_into"] = lapse = once(lambda: (kept.sql("UPDATE fill_blocks SET claimed = 0"), kept.gc()))
+    assert objects(kept.bucket) == files and lapse.done and not cached(kept.store, "b").blocks
+    kept.gc()
+    assert not kept.files() and kept.store.stats()["bytes_written"] == 7
 
 
 def test_a_read_that_fails_leaves_no_claim(keep, far):

@@ -90,7 +90,7 @@ def _runs(parts: Iterable[tuple[_Part, int, int, memoryview, int]]) -> Iterator[
 class _Filler:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._origin = access.attached(Names).origin
+        self._names = access.attached(Names)
         self._writer = access.attached(FillWriter)
         self._blocks: weakref.WeakValueDictionary[bytes, FillBlock] = weakref.WeakValueDictionary()
         self._young: dict[bytes, _Spot] = {}  # hints, which spare a call to the catalog
@@ -276,7 +276,7 @@ class _Filler:
         if not (ranges := list(_runs(wanted))):
             return
         try:
-            self._origin.read_into(ranges)
+            self._names.origin.read_into(ranges)
         except Conflict as error:
             raise self._changed([extent for extent, _ in ranges], error) from error
         except NotFound as error:
@@ -294,7 +294,7 @@ class _Filler:
         """Also has the record brought up to date, so that opening the data again does help."""
         keys = list({extent.key: None for extent in extents})
         with suppress(StokerError):
-            self._access.attached(Names).look_up(keys, force=True)
+            self._names.look_up(keys, force=True)
         return OriginChanged(f"{error} (in the bucket {self._access.name!r}; a new pin or dataset sees the new object)")
 
 

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from stoker.catalog import origin_messages as messages
 from stoker.catalog.messages import MAX_BATCH_KEYS
@@ -35,10 +36,15 @@ Unrecorded = dict[str, Entry | None]  # what the origin has, where the catalog s
 class Names:
     def __init__(self, access: Access) -> None:
         assert access.token.grant.origin
-        self.origin = open_origin(access.token.grant.origin.url)
+        self._url = access.token.grant.origin.url
         self._access = access
         self._fresh: dict[str, float] = {}  # until when the catalog need not be asked about a key
         self._away_until = 0.0
+
+    @cached_property
+    def origin(self) -> Origin:
+        """Opened only when it is needed: a host that lacks its library can still read what is pinned and cached."""
+        return open_origin(self._url)
 
     def agrees(self, recorded: Mapping[str, str | None]) -> bool:
         """Whether these validators, as the catalog has just given them, may be used. None is a local write."""
@@ -123,18 +129,16 @@ class Names:
             elif keeper.pause():
                 continue
             else:
-                problem = (
-                    f"no keeper has listed {self.origin.url} for this read-only key; start one, or use another key"
-                )
+                problem = f"no keeper has listed {self._url} for this read-only key; start one, or use another key"
                 self._do_without(Unavailable(problem), turn.known)
             return
 
     def _take_turn(self, request: messages.BeginRefresh, turn: messages.Turn) -> None:
         access = self._access
-        failure: Failure | None = Failure.of(Unavailable(f"the listing of {self.origin.url} was stopped; try again"))
+        failure: Failure | None = Failure.of(Unavailable(f"the listing of {self._url} was stopped; try again"))
         try:
             if turn.known and time.monotonic() < self._away_until:
-                failure = Failure.of(Unavailable(f"the origin {self.origin.url} is away; try again later"))
+                failure = Failure.of(Unavailable(f"the origin {self._url} is away; try again later"))
                 return
             for after, through, entries in _ranges(self.origin, request.prefix, request.delimiter):
                 found = [(e.key, e.size, e.validator, e.modified) for e in entries]
