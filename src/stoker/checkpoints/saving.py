@@ -97,7 +97,8 @@ class _Saving:
         if self._job.options.incremental and self._run.place.is_bucket and self._begun.previous:
             with suppress(Corrupt, NotFound):
                 previous = self._reading.enter_context(self._run.open_existing(None))
-                if not previous.incomplete_part():
+                is_own = all(entry.crc32c is not None for entry in previous.saved.objects.values())
+                if is_own and not previous.incomplete_part():
                     self._previous = previous
         manifest, bases = (self._previous.manifest, self._previous.parts) if self._previous else (None, [])
         self._plan = Plan(merge, manifest, delta=self._job.options.compression == "delta")

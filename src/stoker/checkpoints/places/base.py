@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     size: int
     modified: float  # by the place's clock
     version: str = ""  # in a bucket
-    crc32c: int | None = None  # likewise, unless its bytes are the origin's and so cannot be shared
+    crc32c: int | None = None  # likewise, unless it came from an origin, which may lose its bytes: nothing shares those
 
 
 class Composition(NamedTuple):

@@ -41,7 +41,7 @@ class BucketPlace(Place):
                 info.size,
                 info.modified,
                 info.version,
-                None if info.validator else info.crc32c,
+                info.crc32c,
             )
             for info in self._view.list(self._prefix + prefix)
         ]
