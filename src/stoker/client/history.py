@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from msgspec import Struct
 from stoker.catalog.messages import MAX_BATCH_KEYS, ListVersions
 from stoker.client.access import Access
 from stoker.client.connection import Channel
-from stoker.client.fills import fill_extents
+from stoker.client.fills import OriginChanged, fill_extents
 from stoker.client.view import View
 from stoker.errors import StokerError
 from stoker.format.extents import OriginExtent
@@ -89,7 +90,8 @@ def _fetched_together(access: Access, changes: Iterable[Change]) -> Iterator[Cha
             for change in batch
             if (info := change.after) and info.crc32c is None and 0 < info.size <= SMALL_BYTES
         ]
-        fill_extents(access, extents)
+        with suppress(OriginChanged):  # a mirror may have moved the bytes into blocks; if not, the copy will say so
+            fill_extents(access, extents)
         yield from batch
 
 
