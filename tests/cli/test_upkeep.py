@@ -51,7 +51,12 @@ def test_snapshots(bucket):
 
 def test_history(kept, bucket):
     policy = data("bucket", "set", "b", "--history=30d", "--expire=a=b/=7d")["policy"]
-    assert policy == {"compression": "none", "history_seconds": 30 * 86400, "expire_seconds": {"a=b/": 7 * 86400}}
+    assert policy == {
+        "compression": "none",
+        "history_seconds": 30 * 86400,
+        "expire_seconds": {"a=b/": 7 * 86400},
+        "origin": None,
+    }
     assert b"'a=b/' after 7d" in run("bucket", "show", "b") and "unit" in failure("bucket", "set", "b", "--history=30")
     kept.sql("UPDATE versions SET modified = 0")
     assert data("bucket", "set", "b", "--expire=img/=1d", "--dry-run")["expired"] == 2
