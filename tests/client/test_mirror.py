@@ -9,10 +9,12 @@ import pytest
 
 from stoker import Conflict, InvalidInput, Unavailable
 from stoker.catalog import mirror_messages, mirror_queue
+from stoker.catalog.keeper_messages import ConfirmRestore
 from stoker.catalog.messages import GetPlanPage
-from stoker.catalog.mirror_messages import AdvanceMirror, LeaveMirror, Rescue
+from stoker.catalog.mirror_messages import AdvanceMirror, LeaveMirror, ListMirrorsDue, Rescue
 from stoker.catalog.origin_messages import RecordRange
 from stoker.client.origins.folder import FolderOrigin
+from stoker.datasets.dataset import Dataset
 from stoker.format.checksum import crc32c
 from stoker.format.plan import Source
 from tests.support.commands import data, failure, run
@@ -182,6 +184,27 @@ def test_bytes_that_only_the_origin_has_are_fetched_before_they_are_overwritten(
         assert objects(bucket) == mirrored.origin() == {"key": b"new", "copy": old, "later": old[5:]}
     elif keeper != "nothing":
         assert view.get("key") == old
+
+
+def test_an_open_dataset_outlasts_the_mirrored_overwriting_of_its_files(mirrored):
+    for key in "ab":
+        (mirrored.root / key).write_bytes(key.encode() * 9)
+    dataset = Dataset("stoker://b/", format="files", store=mirrored.store)
+    mirrored.bucket.put("a", b"new")
+    mirrored.bucket.delete("b")
+    mirrored.bucket.mirror()
+    assert mirrored.origin() == {"a": b"new"}
+    assert [dataset[number]["data"] for number in range(2)] == [b"a" * 9, b"b" * 9]
+
+
+def test_a_catalog_from_a_backup_mirrors_nothing_until_it_is_confirmed(mirrored):
+    mirrored.bucket.put("key", b"data")
+    mirrored.sql("UPDATE store SET restored = TRUE")
+    with pytest.raises(Conflict, match="catalog confirm"):
+        mirrored.bucket.mirror()
+    assert not mirrored.origin() and not mirrored.site.call(ListMirrorsDue())
+    mirrored.site.call(ConfirmRestore())
+    assert mirrored.bucket.mirror() == 1
 
 
 def test_two_of_the_origins_objects_can_change_places(mirrored):

@@ -97,6 +97,8 @@ class Mirror:
 
     def _each(self, work: Callable[[Origin, Item], None], items: list[Item]) -> None:
         """None starts after a failure, and none is still running when this ends."""
+        if not items:
+            return
         errors: list[Exception] = []
 
         def attempt(item: Item) -> None:
@@ -119,6 +121,8 @@ class Mirror:
             raise errors[0]
 
     def _origin(self) -> Origin:
+        if not self._access.token.grant.origin:
+            self._access.token.refresh()  # it has been given one since it was opened
         settings = self._access.token.grant.origin
         assert settings
         return open_origin(settings.url)
