@@ -353,3 +353,5 @@ def test_the_keeper_mirrors_by_itself_and_reports_an_outage(tmp_path, monkeypatc
         eventually(lambda: not store.status().findings and not store.buckets()[0].lag.objects)
         assert sorted(os.listdir(root)) == ["first", "second"]
         assert data("bucket", "mirror", "runs")["lag"]["objects"] == 0
+        run("rb", "runs")
+        assert sorted(os.listdir(root)) == ["first", "second"]

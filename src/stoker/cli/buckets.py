@@ -67,9 +67,12 @@ def rb(bucket: str, force: bool, dry_run: bool) -> None:
     """Remove an empty bucket."""
     name, store = bucket_name(bucket), connect()
     snapshots = len(store.bucket(name).snapshots())
-    objects = sum(info.objects for info in store.buckets() if info.name == name)
+    info = next(info for info in store.buckets() if info.name == name)
+    objects, versions = info.objects, store.bucket(name).versions
+    if info.policy.origin:  # what the origin has is not lost with the bucket
+        objects = sum(each.validator is None and each.ended is None for each in versions())
     contents = f"{counted(objects, 'object')} and {counted(snapshots, 'snapshot')}"
-    if not objects and any(store.bucket(name).versions()):
+    if not objects and any(each.ended is not None for each in versions()):
         objects, contents = 1, f"{counted(snapshots, 'snapshot')} and a history of deleted objects"
     if (objects or snapshots) and not force:
         raise Conflict(f"the bucket {name!r} is not empty: it has {contents}; add --force to delete them with it")
