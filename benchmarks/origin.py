@@ -128,8 +128,8 @@ def stoker_rows(stack: ExitStack, site: Site, layouts: list[str]) -> Iterator[li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=4096)
-    parser.add_argument("--demand", type=float, default=600, help="the accelerator's, in samples a second")
+    parser.add_argument("--samples", type=int, default=5120)
+    parser.add_argument("--demand", type=float, default=400, help="the accelerator's, in samples a second")
     parser.add_argument("--latency-ms", type=float, default=50)
     parser.add_argument("--only", choices=list(FIELDS))
     parser.add_argument("--alone", action="store_true", help="measure only Stoker")

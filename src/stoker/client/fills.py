@@ -34,6 +34,7 @@ _ROUND_BYTES = 64 * 2**20  # that one thread claims and fetches at a time
 _BLOCK_BYTES = 16 * 2**20
 _LEAST_BLOCKS = 32  # within a size limit, since they are evicted whole
 _REMEMBERED_PIECES = 32_768  # in each of two generations
+_POLL_SECONDS = 0.05  # at most, between looks at what others are fetching: a training step may be waiting
 _NO_TARGET = memoryview(b"")
 
 _Spot = tuple[FillBlock, int, int | None]  # where a piece starts in its block, and its CRC32C
@@ -188,7 +189,7 @@ class _Filler:
             while queue and size < _ROUND_BYTES:
                 wants.append(queue.popleft())
                 size += wants[-1][0].whole_piece()[1]
-            patient = stalled < len(wants) + len(queue) or deadline.pause()
+            patient = stalled < len(wants) + len(queue) or deadline.pause(_POLL_SECONDS)
             busy = self._round(wants, ahead, awaited, failed, secured, self._writer.lease() if patient else None)
             awaited.update(want[0].piece for want in busy)
             queue += busy  # others are fetching them, so this gets on with what comes next

@@ -11,6 +11,7 @@ from stoker.catalog.messages import MAX_BATCH_KEYS
 from stoker.client.access import Access
 from stoker.client.cache.messages import TIERS, Announcing, Guessing, Keeping, Pace, Purpose, Tier
 from stoker.client.cache.reader import locate_for
+from stoker.client.fills import fill_extents
 from stoker.client.planner import Planned, Planner
 from stoker.errors import InvalidInput, NoSpace, NotFound, Unavailable
 from stoker.format.durations import parse_duration
@@ -33,6 +34,8 @@ _MOST_SECONDS = 366 * 86400
 
 
 def can_prefetch(access: Access) -> bool:
+    if access.token.grant.origin and access.token.grant.writes:
+        return True
     return access.session.cache.may_be_there() and bool(access.session.cache.tiers(access))
 
 
@@ -40,7 +43,8 @@ def in_store(
     access: Access, extents: Sequence[Placed], ttl_seconds: float | None = None, pin: bool = False
 ) -> list[BlockRange]:
     """Where the store has the extents' bytes, once it has fetched those that are at its origin."""
-    return [
+    far = [extent for extent, _ in extents if isinstance(extent, OriginExtent)]
+    return fill_extents(access, far, ttl_seconds=ttl_seconds, pin=pin) + [
         (layout, extent.offset, extent.stored_length)
         for extent, layout in extents
         if layout and isinstance(extent, BlockExtent | FrameExtent)

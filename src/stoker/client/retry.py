@@ -17,11 +17,11 @@ class Deadline:
     def remains(self) -> bool:
         return time.monotonic() < self._end
 
-    def pause(self) -> bool:
+    def pause(self, longest_seconds: float = _LONGEST_PAUSE_SECONDS) -> bool:
         """Wait before another try, a little longer each time. False if there is no time for one."""
         remaining = self._end - time.monotonic()
         if remaining <= 0:
             return False
         time.sleep(min(remaining, self._pause * _jitter.uniform(0.5, 1)))
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._pause = min(2 * self._pause, longest_seconds)
         return True

@@ -30,6 +30,7 @@ _IDLE_SECONDS = 0.05
 _REPORT_SECONDS = 1.0
 _PACE_SECONDS = 60  # over which the time of a step is measured
 _FIRST_BYTES = 4 * 2**20  # the loop may be waiting for these
+_GROWTH = 1.125  # of each batch over the last; no faster than the lead grows, or the loop would wait for one
 _MOST_BYTES = 8 * 2**30  # ahead of one rank, since a cache remembers each page of them
 
 
@@ -119,7 +120,7 @@ class _Scout:
                 self._ahead_bytes += own
                 size, count = size + sum(stop - start for _, start, stop, _ in pieces), count + len(pieces)
             if size >= self._batch_bytes or count >= BATCH_EXTENTS:
-                self._batch_bytes = min(2 * self._batch_bytes, BATCH_BYTES)
+                self._batch_bytes = min(int(_GROWTH * self._batch_bytes), BATCH_BYTES)
                 break
         if count or now > self._reported + _REPORT_SECONDS:
             self._reported = now

@@ -49,19 +49,21 @@ class ReadAhead:
         self._end = 0
         self._process: ReaderProcess | None = None
         self._ready = self._closing = False
-        self._read_seconds = 0.0
+        self._far = bool(budget_bytes) and any(storage.is_far for storage in storages)
+        self._read_seconds = _WORTH_SECONDS if self._far else 0.0
 
     def batches(self) -> Generator[_Read]:
         """While the process delivers, a thread takes the next batch out of the shared memory during the step.
 
-        That makes few system calls, so a busy loop cannot starve it as it would a thread that reads.
+        That makes few system calls, so a busy loop cannot starve it as it would a thread that reads. From
+        far away, reading is mostly waiting, so the thread also does that while the process starts.
         """
         batches, pid = self._batches_in_turn(), os.getpid()
         thread, coming = ThreadPoolExecutor(1, _THREAD), None
         try:
             while batch := coming.result() if coming else next(batches, None):
                 coming = None
-                if self._ready:
+                if self._ready or self._far:
                     with suppress(RuntimeError):  # the interpreter is exiting
                         coming = thread.submit(next, batches, None)
                 yield batch

@@ -16,6 +16,7 @@ from stoker.datasets.storage.base import Piece, Storage
 from stoker.errors import StokerError
 
 _MERGED_BYTES = 16 * 2**20
+_FIRST_FAR_BYTES, _GROWTH = 4 * 2**20, 1.125  # the loop has no lead yet, and would wait for all of a large read
 _MESSAGE_BYTES = 4096
 
 
@@ -68,14 +69,16 @@ def _serve(storages: list[Storage], line: socket.socket, memory_fd: int) -> None
         for storage in storages:
             storage.read_range(0, 0, 1)  # maps its index, and connects
         line.send(msgspec.msgpack.encode(Reply(True)))
+        merged_bytes = _FIRST_FAR_BYTES if any(storage.is_far for storage in storages) else _MERGED_BYTES
         while True:
             requests: list[Request] = []
-            while sum(r.size for r in requests) < _MERGED_BYTES and is_readable(line, 0 if requests else None):
+            while sum(r.size for r in requests) < merged_bytes and is_readable(line, 0 if requests else None):
                 if not (message := line.recv(_MESSAGE_BYTES)):
                     return
                 requests.append(msgspec.msgpack.decode(message, type=Request))
             for reply in _fill(storages, memory, requests):
                 line.send(msgspec.msgpack.encode(reply))
+            merged_bytes = min(int(_GROWTH * merged_bytes), _MERGED_BYTES)
 
 
 def _fill(storages: list[Storage], memory: memoryview, requests: list[Request]) -> list[Reply]:
