@@ -24,6 +24,7 @@ from tests.support.clouds import CLOUDS
 from tests.support.commands import run
 from tests.support.datasets import everything, megatron, parquet, tar, write_files
 from tests.support.faulty_origin import FaultyOrigin
+from tests.support.stores import eventually
 
 pytestmark = [pytest.mark.system, pytest.mark.cloud]
 
@@ -100,12 +101,22 @@ def test_a_host_fetches_each_byte_once(s3, proxy):
     mixture = Mixture(
         [Dataset(s3.put("tars", TARS), transform=len), Dataset(s3.put("files", FILES), transform=len)], [1, 1]
     )
-    loader = Loader(mixture, 4)
+    loader = Loader(mixture, 4, read_ahead_bytes=0, prefetch_seconds=0)
     for _ in range(2):
         list(loader)
     assert data_reads(proxy)
     list(loader), everything(Dataset(f"{s3.url}/tars"))
     assert not data_reads(proxy)
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+def test_a_loader_fetches_ahead_of_a_loop_that_stands_still(s3, proxy, local, in_store):
+    url = s3.put("files", FILES)
+    local.create_bucket("cached", origin=s3.url)
+    batches = iter(Loader(Dataset("stoker://cached/files" if in_store else url), 4, read_ahead_bytes=0))
+    next(batches)
+    eventually(lambda: sum(request.is_read for request in proxy.requests) >= 23)  # one object is empty
+    assert len(list(batches)) == 5 and len(data_reads(proxy)) == 23
 
 
 def test_another_host_takes_a_pickle_and_a_state_even_after_objects_were_added(s3):

@@ -191,3 +191,16 @@ began.wait()
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60, check=True)
     assert done.stderr == b""
     assert len(list((tmp_path / "cache-home/stoker/reads").iterdir())) == 1
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_caching_bucket_is_filled_ahead_of_its_reader(local, tmp_path, listed):
+    names = [random.Random(n).randbytes(4).hex() if listed else f"{n}.jpg" for n in range(40)]
+    contents = {name: random.Random(name).randbytes(8 * KIB) for name in names}
+    (origin := tmp_path / "origin").mkdir()
+    for name, data in contents.items():
+        (origin / name).write_bytes(data)
+    bucket, before = local.create_bucket("cached", origin=str(origin)), local.stats()["bytes_from_origin"]
+    keys = [info.key for info in bucket.list()] if listed else names
+    assert 1 <= misses(local, gets(bucket, contents, keys), "bytes_from_origin") <= 12
+    assert local.stats()["bytes_from_origin"] - before == 40 * 8 * KIB
