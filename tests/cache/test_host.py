@@ -11,15 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+import torch
 
 import stoker
 from stoker.client.cache.host import socket_name
 from stoker.client.cache.messages import Locate, OpenTiers, Reading
 from stoker.errors import Failure
+from stoker.torch import Checkpointer
 from stoker.transport.unix import Line, socket_address
 from tests.support import commands
 from tests.support.caches import HostCache, sources
-from tests.support.stores import STOKER, KiB, MiB, eventually, noise
+from tests.support.stores import STOKER, KiB, MiB, eventually, flip, noise
 
 BIG = noise(20 * MiB + 12345)
 SMALL = {f"small/{number}": noise(number * 37, number) for number in range(200)}
@@ -246,3 +248,43 @@ def test_the_commands(served, direct, start, tmp_path, monkeypatch):
     assert "another cache is using" in commands.failure("cache", f"--flash={tmp_path}")
     assert "lower --flash-size" in commands.failure("cache", f"--flash={tmp_path}/x", "--flash-size=999999GB")
     assert "other hosts reach" in commands.failure("cache", "--host=0.0.0.0")
+
+
+def test_checks_read_what_is_stored_and_not_a_caches_copy(served, direct, start, monkeypatch):
+    cache = start(name="checks")
+    for name, value in (HostCache(served).environment | {"STOKER_HOST_CACHE": cache.name}).items():
+        monkeypatch.setenv(name, value)
+    run, data = f"stoker://{direct.name}/run", f"stoker://{direct.name}/small"
+    before = set(served.path.rglob("nodes/**/*"))
+    direct.put_many(list(SMALL.items())[1:])
+    with Checkpointer(run) as checkpointer:
+        checkpointer.save(1, {"weights": torch.arange(100_000)})
+    checks = ("checkpoint", "verify", run), ("dataset", "check", data, "--format=files")
+    for check in checks:
+        commands.run(*check)
+    commands.run("prefetch", f"stoker://{direct.name}")
+    for chunk in set(served.path.rglob("nodes/**/*")) - before:
+        if chunk.stat().st_size > 200 * KiB:
+            flip(chunk, 150 * KiB)
+    assert Checkpointer(run).load(1)["weights"].equal(torch.arange(100_000))
+    assert len(commands.run("cat", *(f"stoker://{direct.name}/{key}" for key in list(SMALL)[1:]))) > 700_000
+    assert "not sound" in commands.failure(*checks[0])
+    assert "damaged" in commands.failure(*checks[1])
+
+
+def test_prefetch_goes_from_an_origin_through_the_store_into_the_cache(served, direct, start, tmp_path):
+    (tmp_path / "big").write_bytes(BIG)
+    plain = served.connect(cache=False)
+    bucket = plain.create_bucket(direct.name + "-far", origin=tmp_path)
+    assert (job := bucket.prefetch()).wait() and (job.tier, job.done_bytes) == ("store", len(BIG))
+    (tmp_path / "next").write_bytes(BIG[::-1])
+    store = start(name="far").connect()
+    with store.bucket(bucket.name).pin() as view:
+        assert view.prefetch().wait() and store.stats()["bytes_from_origin"] == len(BIG)
+        for name in ("big", "next"):
+            (tmp_path / name).unlink()
+        assert sources(store, lambda: view.get_many(["big", "next"]) == [BIG, BIG[::-1]]) == (0, 2 * len(BIG))
+
+    (tmp_path / "big").write_bytes(BIG)
+    with pytest.raises(stoker.NoSpace, match="raise the bucket's size limit"):
+        plain.create_bucket(direct.name + "-tight", origin=tmp_path, size_limit="8MB").prefetch().wait()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import asdict, replace
 
-from stoker.cli.options import byte_count
+from stoker.cli.options import byte_count, uncached_store
 from stoker.cli.output import (
     counted,
     dry_run_option,
@@ -23,6 +23,7 @@ from stoker.cli.output import (
     say_table,
     size,
 )
+from stoker.client.store import Store
 from stoker.errors import InvalidInput, NotFound, missing_extra
 
 if TYPE_CHECKING:
@@ -47,11 +48,11 @@ class _Commands(click.Group):
             raise missing_extra(error, "datasets") from error
 
 
-def _run(url: str) -> "Run":
+def _run(url: str, store: Store | None = None) -> "Run":
     from stoker.checkpoints.places import open_place
     from stoker.checkpoints.run import Run
 
-    return Run(open_place(url))
+    return Run(open_place(url, store))
 
 
 def _saves(run: "Run") -> list["Saved"]:
@@ -215,7 +216,7 @@ def verify(run: str, step: int | None, every: bool, finite: bool, as_json: bool)
 
     if every and step is not None:
         raise click.UsageError("Give --step or --all, not both.")
-    opened = _run(run)
+    opened = _run(run, uncached_store(run))
     steps = [saved.record.step for saved in (_saves(opened) if every else [opened.existing(step)])]
     with _counting("verifying") as count:
         verdicts = list(verified(opened, steps, finite=finite, progress=count))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import asdict, replace
 
-from stoker.cli.options import url_of
+from stoker.cli.options import uncached_store, url_of
 from stoker.cli.output import counted, json_option, moment, progress, say, say_json, say_json_list, say_table, size
 from stoker.client.store import connect
 from stoker.client.urls import SCHEME, Url
@@ -235,7 +235,7 @@ def check(
     _check_name(name, write or "")
     lenient, written = replace(make_options(**options), lenient=True), None
     with ExitStack() as stack:
-        storage = stack.enter_context(closing(open_storage(url, None)))
+        storage = stack.enter_context(closing(open_storage(url, uncached_store(url))))
         destination = Destination(write, storage) if write else None
         with progress(lambda seconds: f"indexing ({seconds:.0f} s)"):
             samples = Samples(storage, lenient)

@@ -3,6 +3,7 @@
 import click
 
 from stoker.client.arguments import parse_bytes, parse_rate
+from stoker.client.store import Store, connect
 from stoker.client.urls import SCHEME, Url
 from stoker.errors import InvalidInput
 from stoker.format.durations import parse_duration
@@ -25,6 +26,11 @@ def bytes_per_second(context: click.Context, option: click.Parameter, text: str)
 def url_of(text: str) -> Url:
     """Where only a bucket can be meant, its name will do."""
     return Url.parse(text if "://" in text else SCHEME + text)
+
+
+def uncached_store(url: str) -> Store | None:
+    """For checks, which are of what is stored and not of a cache's copy. None if the URL is not in a store."""
+    return connect(cache=False) if url.startswith(SCHEME) else None
 
 
 def bucket_name(text: str) -> str:

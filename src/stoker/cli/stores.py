@@ -164,7 +164,7 @@ def bench(scale: float, as_json: bool) -> None:
 
     if math.isnan(scale):
         raise InvalidInput("--scale must be a number")
-    figures = run_in(connect(), scale)
+    figures = run_in(connect(cache=False), scale)
     if as_json:
         say_json_list({"work": f.work, "value": f.value, "unit": f.unit} for f in figures)
     for figure in figures:
