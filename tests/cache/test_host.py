@@ -21,7 +21,7 @@ from stoker.torch import Checkpointer
 from stoker.transport.unix import Line, socket_address
 from tests.support import commands
 from tests.support.caches import HostCache, sources
-from tests.support.stores import STOKER, KiB, MiB, eventually, flip, noise
+from tests.support.stores import STOKER, KiB, MiB, chunks, eventually, flip, noise
 
 BIG = noise(20 * MiB + 12345)
 SMALL = {f"small/{number}": noise(number * 37, number) for number in range(200)}
@@ -141,6 +141,32 @@ def test_a_frozen_or_killed_cache_costs_only_time_and_is_used_again(direct, star
     eventually(is_hit)
 
 
+def test_a_lone_small_read_asks_nothing_but_is_counted_and_never_finds_another_page(direct, start):
+    objects = {f"lone/{number}": noise(100 * KiB, number) for number in range(40)}
+    direct.put_many(objects)
+    cache = start("--memory=1MiB", "--eviction=lru", name="lone")
+    store = cache.connect()
+    bucket, (key, data) = store.bucket(direct.name), next(iter(objects.items()))
+    assert bucket.get(key) == data
+    cache.freeze()
+    assert sources(store, lambda: bucket.get(key) == data) == (0, len(data))
+    cache.thaw()
+    eventually(lambda: bucket.get(key) and cache.info().counts["read_bytes"] > 10 * len(data))
+
+    for key in random.Random(0).choices(list(objects), k=300):
+        assert bucket.get(key) == objects[key]
+    (memory,) = bucket._access().cache._memories.values()
+    listed = 0
+    for (plan, layouts), data in zip(bucket._planner().plan(list(objects)), objects.values(), strict=True):
+        (extent,), target = plan.extents, memoryview(bytearray(len(data)))
+        cache.freeze()
+        if memory.read(layouts[extent.block], extent.offset, target):
+            assert target == data
+            listed += 1
+        cache.thaw()
+    assert 0 < listed <= 10
+
+
 def test_tokens_are_checked_and_open_only_their_own_bucket(served, direct, start):
     direct.put("secret", data := noise(MiB))
     cache = start(name="guarded")
@@ -255,7 +281,7 @@ def test_checks_read_what_is_stored_and_not_a_caches_copy(served, direct, start,
     for name, value in (HostCache(served).environment | {"STOKER_HOST_CACHE": cache.name}).items():
         monkeypatch.setenv(name, value)
     run, data = f"stoker://{direct.name}/run", f"stoker://{direct.name}/small"
-    before = set(served.path.rglob("nodes/**/*"))
+    before = {file for file, _ in chunks(served.path)}
     direct.put_many(list(SMALL.items())[1:])
     with Checkpointer(run) as checkpointer:
         checkpointer.save(1, {"weights": torch.arange(100_000)})
@@ -263,7 +289,7 @@ def test_checks_read_what_is_stored_and_not_a_caches_copy(served, direct, start,
     for check in checks:
         commands.run(*check)
     commands.run("prefetch", f"stoker://{direct.name}")
-    for chunk in set(served.path.rglob("nodes/**/*")) - before:
+    for chunk in {file for file, _ in chunks(served.path)} - before:
         if chunk.stat().st_size > 200 * KiB:
             flip(chunk, 150 * KiB)
     assert Checkpointer(run).load(1)["weights"].equal(torch.arange(100_000))
@@ -279,8 +305,9 @@ def test_prefetch_goes_from_an_origin_through_the_store_into_the_cache(served, d
     assert (job := bucket.prefetch()).wait() and (job.tier, job.done_bytes) == ("store", len(BIG))
     (tmp_path / "next").write_bytes(BIG[::-1])
     store = start(name="far").connect()
+    before = store.stats()["bytes_from_origin"]
     with store.bucket(bucket.name).pin() as view:
-        assert view.prefetch().wait() and store.stats()["bytes_from_origin"] == len(BIG)
+        assert view.prefetch().wait() and store.stats()["bytes_from_origin"] - before == len(BIG)
         for name in ("big", "next"):
             (tmp_path / name).unlink()
         assert sources(store, lambda: view.get_many(["big", "next"]) == [BIG, BIG[::-1]]) == (0, 2 * len(BIG))

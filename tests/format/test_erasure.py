@@ -86,6 +86,16 @@ def test_the_kernel_refuses_bad_arguments(arguments):
         _kernel.multiply(*arguments)
 
 
+@pytest.mark.parametrize("length", [0, 1, 2048, 2049, 2112, 2113, 2**18 + 5])
+def test_a_copy_fills_just_its_target(length):
+    view, data = memoryview(bytearray(length + 2)), noise(length)
+    _kernel.copy(view[1:-1], data)
+    assert view == b"\0" + data + b"\0"
+    for target, source in (view, data), (view[1:], view[:-1]) if length else (view[:0], b"x"):
+        with pytest.raises(ValueError, match="overlap, or differ"):
+            _kernel.copy(target, source)
+
+
 def test_a_view_keeps_its_new_bytes_alive():
     data, view = _kernel.new_bytes(5 * 2**20)
     view[:] = expected = noise(len(view))

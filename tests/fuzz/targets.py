@@ -305,6 +305,10 @@ def kernel(data):
     sources = [_buffer(noise.randbytes(length), offset) for length, offset in shapes[rows:]]
     expected = [_row_product(matrix[r * columns :][:columns], sources, shapes[r][0]) for r in range(rows)]
 
+    for source, (_, offset) in zip(sources, shapes, strict=False):
+        _kernel.copy(target := _buffer(b"\xaa" * len(source), offset), source)
+        assert target.obj.tobytes() == bytes(source).rjust(len(target.obj), b"\xaa")
+
     for path in _kernel.paths():  # the last is the scalar one
         targets = [_buffer(b"\xaa" * length, offset) for length, offset in shapes[:rows]]
         flawed = {

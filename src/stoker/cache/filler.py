@@ -86,8 +86,10 @@ class Filler:
         self, bucket: bytes, tier: Tier, claims: list[tuple[Claim, int]], buffer: memoryview
     ) -> set[tuple[Tier, int]]:
         places = [(None, claim.block.slots[tier.number][claim.page], at) for claim, at in claims]
+        pages = {at: (*claim.block.name[1:], claim.page) for claim, at in claims}
         for slot, at, count in _stretches(list(places)):
-            self._files[tier.number].write(bucket, slot, buffer[at * PAGE_BYTES : (at + count) * PAGE_BYTES])
+            data = buffer[at * PAGE_BYTES : (at + count) * PAGE_BYTES]
+            self._files[tier.number].write(bucket, slot, [pages[at + n] for n in range(count)], data)
         with self._changed:
             tier.filling.difference_update(slot for _, slot, _ in places)
             tier.changed.update(claim.block for claim, _ in claims)

@@ -18,7 +18,7 @@ import msgspec
 
 from stoker.cache.blocks import ABSENT, Block
 from stoker.cache.eviction import Tier
-from stoker.cache.files import SUFFIX, Files
+from stoker.cache.files import SUFFIX, FlashFiles
 from stoker.cache.holdings import Holdings
 from stoker.client.cache.messages import FLASH
 from stoker.errors import Conflict
@@ -63,7 +63,7 @@ class Journal:
             os.pwrite(self._lock.fd, id := new_id(), 0)
         self.id = id  # which decides the pieces that this cache keeps for its peers
 
-    def load(self, holdings: Holdings, files: Files) -> None:
+    def load(self, holdings: Holdings, files: FlashFiles) -> None:
         tier, kept = holdings.tiers[FLASH], defaultdict(list)
         try:
             self._db = self._connect()

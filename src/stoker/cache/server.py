@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.cache.eviction import Policy
-from stoker.cache.files import SUFFIX, Files
+from stoker.cache.files import SUFFIX, Files, FlashFiles, MemoryFiles
 from stoker.cache.holdings import Holdings
 from stoker.cache.journal import Journal, row_of
 from stoker.cache.peers import Peers
@@ -124,9 +124,10 @@ class CacheServer:
             raise InvalidInput(f"this host has only {installed:,} bytes of memory; lower --memory")
         slots = {tier: size // PAGE_BYTES for tier, size in sizes.items()}
         self.holdings = Holdings(slots, settings.eviction, settings.ttl_seconds)
-        self._files: dict[int, Files] = {n: Files(count, folder if n == FLASH else None) for n, count in slots.items()}
-        if self._journal:
-            self._journal.load(self.holdings, self._files[FLASH])
+        self._files: dict[int, Files] = {MEMORY: MemoryFiles(slots[MEMORY])} if MEMORY in slots else {}
+        if folder and self._journal:
+            self._files[FLASH] = flash = FlashFiles(slots[FLASH], folder)
+            self._journal.load(self.holdings, flash)
 
     def start(self) -> None:
         self._server.start()

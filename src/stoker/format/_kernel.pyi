@@ -4,5 +4,8 @@ def paths() -> list[str]:
 def multiply(matrix: bytes, sources: list[memoryview], targets: list[memoryview], path: str, /) -> None:
     """Set targets = matrix x sources over GF(2^8), with the GIL released. A short source is padded with zeros."""
 
+def copy(target: memoryview, source: memoryview, /) -> None:
+    """Between buffers of one length that do not overlap. A long copy releases the GIL."""
+
 def new_bytes(size: int, /) -> tuple[bytes, memoryview]:
     """An uninitialised bytes object and a writable view of it. Fill all of it before anyone sees it."""

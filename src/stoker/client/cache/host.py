@@ -4,12 +4,16 @@ import math
 import mmap
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from stoker.client.cache.messages import MEMORY, Locate, Located, OpenTiers, Tier
-from stoker.client.cache.reader import PEER_SECONDS, Cache, Files
+from stoker.client.cache.directory import Directory
+from stoker.client.cache.messages import MEMORY, Locate, Located, OpenTiers, Reading, Tier
+from stoker.client.cache.reader import PEER_SECONDS, Cache, Files, locate_for
+from stoker.client.rebuild import Span
 from stoker.errors import Failure, StokerError
+from stoker.format.layout import Layout
 from stoker.transport.service import OpenFile, Request
 from stoker.transport.unix import Line
 
@@ -21,6 +25,7 @@ R = TypeVar("R")
 _PATIENCE_SECONDS = PEER_SECONDS + 0.5  # it may be waiting for a peer
 _DOUBTFUL_SECONDS = 0.025  # the patience with one that has failed, until it answers
 _RETRY_SECONDS = 1.0
+_UNTOLD_READS, _UNTOLD_SECONDS = 256, 0.25
 
 
 def socket_name(store: bytes) -> str:
@@ -29,6 +34,16 @@ def socket_name(store: bytes) -> str:
 
 class _Line(Line):
     opened: dict[bytes, Files]  # by bucket. Not shared with other lines, since they may lead to a later cache.
+    owes_reply: bool  # that nobody is waiting for
+
+
+class _Memory(Directory):
+    """A bucket's, with the reads of it that the cache has yet to be told of."""
+
+    def __init__(self, file: memoryview) -> None:
+        super().__init__(file)
+        self.untold: list[tuple[Layout, int, int]] = []
+        self.tell_at = 0.0
 
 
 class HostCache(Cache):
@@ -40,6 +55,7 @@ class HostCache(Cache):
         self._has_failed = False
         self._idle: list[_Line] = []
         self._maps: dict[int, memoryview] = {}  # by inode, so that all threads use one
+        self._memories: dict[bytes, _Memory] = {}  # by bucket
 
     def may_be_there(self) -> bool:
         return time.monotonic() >= self._retry_at
@@ -51,7 +67,20 @@ class HostCache(Cache):
         answer = self.call(access, None)
         return sorted(answer[1]) if answer else []
 
-    def call(self, access: "Access", request: Request[R] | None) -> tuple[R | None, Files] | None:
+    def read(self, access: "Access", spans: Sequence[Span], tables: dict[bytes, bytes] | None) -> Sequence[Span]:
+        """Asking would be most of the time of one small read. So that looks for itself, and tells the cache later."""
+        memory = self._memories.get(access.token.grant.bucket) if tables is None and len(spans) == 1 else None
+        if not (memory and memory.read(*spans[0])):
+            return super().read(access, spans, tables)
+        layout, offset, target = spans[0]
+        access.session.counters.add("bytes_from_cache", len(target))
+        memory.untold.append((layout, offset, len(target)))
+        if (now := time.monotonic()) >= memory.tell_at or len(memory.untold) >= _UNTOLD_READS:
+            untold, memory.untold, memory.tell_at = memory.untold, [], now + _UNTOLD_SECONDS
+            self.call(access, locate_for(untold, Reading(False)), wait=False)
+        return ()
+
+    def call(self, access: "Access", request: Request[R] | None, wait: bool = True) -> tuple[R | None, Files] | None:
         """None if the cache is away, or refuses."""
         if not self.may_be_there():
             return None
@@ -61,9 +90,14 @@ class HostCache(Cache):
                 line = self._idle.pop()
             except IndexError:
                 line = self._connect()
+            if line.owes_reply:
+                line.receive()
             if (files := line.opened.get(bucket)) is None:
-                files = line.opened[bucket] = self._open(line, token)
-            reply = None if request is None else line.call(request, token)
+                files = line.opened[bucket] = self._open(line, bucket, token)
+            line.owes_reply = not wait
+            if not wait:
+                line.send(request, token)
+            reply = line.call(request, token) if wait and request is not None else None
         except (OSError, StokerError) as error:
             self._give_up(silent=isinstance(error, TimeoutError | BlockingIOError))
             return None
@@ -71,7 +105,7 @@ class HostCache(Cache):
         return None if isinstance(reply, Failure) else (reply, files)
 
     def close(self) -> None:
-        self._idle, self._maps = [], {}
+        self._idle, self._maps, self._memories = [], {}, {}
 
     def _ask(self, access: "Access", request: Locate) -> tuple[Located, Files] | None:
         return self.call(access, request)  # type: ignore[return-value]
@@ -85,10 +119,10 @@ class HostCache(Cache):
         line = _Line.connect(self._name, _DOUBTFUL_SECONDS if self._has_failed else _PATIENCE_SECONDS)
         if not (self._is_named or line.peer_user() in (0, os.geteuid())):  # anyone can take a name, and get tokens
             raise PermissionError
-        line.opened = {}
+        line.opened, line.owes_reply = {}, False
         return line
 
-    def _open(self, line: _Line, token: bytes) -> Files:
+    def _open(self, line: _Line, bucket: bytes, token: bytes) -> Files:
         received: list[OpenFile] = []
         if isinstance(tiers := line.call(OpenTiers(), token, received), Failure):
             raise tiers.error()
@@ -99,5 +133,6 @@ class HostCache(Cache):
             with suppress(OSError):  # with too little address space, it is read as a file
                 if (inode := os.fstat(memory.fd).st_ino) not in (maps := self._maps):
                     maps[inode] = memoryview(mmap.mmap(memory.fd, 0, prot=mmap.PROT_READ))
+                    self._memories[bucket] = _Memory(maps[inode])
                 files[MEMORY] = maps[inode]
         return files

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from stoker.client.cache.messages import Doubting, Locate, Located, Purpose, Reading, ReadTiers, Run, Tier
 from stoker.client.rebuild import Span
+from stoker.format._kernel import copy
 from stoker.format.checksum import crc32c, page_table, table_slice
 from stoker.format.layout import Layout
 from stoker.transport.service import Call, OpenFile, read_range, run
@@ -20,7 +21,7 @@ Files = Mapping[Tier, memoryview | OpenFile]  # a bucket's, mapped if it is in m
 PEER_SECONDS = 1.0  # of silence, after which another host's cache is done without
 _COMING_SECONDS = 5.0  # for which a reader waits while a cache gets no further
 _SHUN_SECONDS = 10.0
-_COPY_BYTES = 2**18  # at a time, so that the checksum finds them in the CPU's cache
+_COPY_BYTES = 2**21  # at a time, so that the checksum finds them in the CPU's cache
 _READING = Reading(False), Reading(True)
 
 
@@ -136,7 +137,7 @@ def _copy(file: memoryview | OpenFile | None, position: int, span: Span, tables:
     for at in range(0, len(target), _COPY_BYTES):
         part = target[at : at + _COPY_BYTES]
         if isinstance(file, memoryview):
-            part[:] = file[position + at : position + at + len(part)]
+            copy(part, file[position + at : position + at + len(part)])
         else:
             read_range(file, position + at, part)
         if tables is not None and not _is_right((layout, offset + at, part), tables):

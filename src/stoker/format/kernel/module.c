@@ -8,6 +8,9 @@
 #include "galois.h"
 
 #define HUGE_PAGE_BYTES ((uintptr_t)2 << 20)
+#define LINE_BYTES 64
+#define PREFETCH_BYTES 2048
+#define UNLOCKED_BYTES (256 << 10) /* a shorter copy takes less time than getting the GIL back may */
 
 static const galois_path *galois_paths;
 
@@ -86,6 +89,39 @@ static PyObject *paths(PyObject *module, PyObject *unused)
     return names;
 }
 
+/* ---- Copying ---- */
+
+/* Not one memcpy: that uses `rep movsb`, which on AMD's Zen 3 and 4 runs at a third of this speed when the target lies a
+ * few bytes further into its page than the source, as the contents of a large Python buffer do. */
+static void copy_by_lines(char *target, const char *source, size_t length)
+{
+    size_t at = 0;
+    for (; at + PREFETCH_BYTES < length; at += LINE_BYTES) {
+        __builtin_prefetch(source + at + PREFETCH_BYTES);
+        __builtin_prefetch(target + at + PREFETCH_BYTES, 1);
+        memcpy(target + at, source + at, LINE_BYTES);
+    }
+    memcpy(target + at, source + at, length - at);
+}
+
+static PyObject *copy(PyObject *module, PyObject *args)
+{
+    Py_buffer target, source;
+    if (!PyArg_ParseTuple(args, "w*y*", &target, &source))
+        return NULL;
+    uintptr_t to = (uintptr_t)target.buf, from = (uintptr_t)source.buf, length = (uintptr_t)target.len;
+    int fits = target.len == source.len && (to + length <= from || from + length <= to);
+    if (fits && length) {
+        PyThreadState *state = length >= UNLOCKED_BYTES ? PyEval_SaveThread() : NULL;
+        copy_by_lines(target.buf, source.buf, length);
+        if (state)
+            PyEval_RestoreThread(state);
+    }
+    PyBuffer_Release(&target);
+    PyBuffer_Release(&source);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the buffers overlap, or differ in length");
+}
+
 /* ---- Bytes that are filled in place ---- */
 
 /* Exports a bytes object as writable, and keeps it alive for as long as any view of it is. */
@@ -150,6 +186,7 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"multiply", multiply, METH_VARARGS, NULL},
         {"paths", paths, METH_NOARGS, NULL},
+        {"copy", copy, METH_VARARGS, NULL},
         {"new_bytes", new_bytes, METH_O, NULL},
         {NULL},
     },
