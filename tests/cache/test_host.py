@@ -73,9 +73,9 @@ def test_a_cache_far_smaller_than_what_is_read_gives_the_right_bytes(direct, sta
     with ThreadPoolExecutor(4) as readers:
         assert all(readers.map(read, range(12)))
     assert eventually(lambda: cache.info().tiers["memory"].evicted_bytes)
-    held = sum(os.stat(file.path).st_blocks * 512 for file in os.scandir(f"/proc/{cache.process.pid}/fd")
-               if "memfd:" in os.readlink(file.path))  # fmt: skip
-    assert 0 < held / 2 <= MiB + 64 * KiB  # each file is open twice
+    paths = [file.path for file in os.scandir(f"/proc/{cache.process.pid}/fd") if "memfd:" in os.readlink(file.path)]
+    (blocks,) = {os.stat(path).st_blocks for path in paths}
+    assert 0 < blocks * 512 <= MiB + 64 * KiB
 
 
 def test_flash_survives_a_kill_and_its_damage_costs_only_time(direct, start, tmp_path):
