@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -103,11 +104,12 @@ def start_origin(stack: ExitStack, site: Site, latency_seconds: float) -> None:
     S3Target(f"http://{NEAR}:{PORT}").put_small(itertools.chain(samples.files(), samples.tars()))
 
 
-def stoker_rows(stack: ExitStack, site: Site, layouts: list[str]) -> Iterator[list[str]]:
+def stoker_rows(stack: ExitStack, site: Site, layouts: list[str], rounds: int) -> Iterator[list[str]]:
     served = site.folder / "stoker"
     stack.enter_context(servers.serving_stoker(served, **site.environment))
     store = stack.enter_context(stoker.connect(served))
-    for serial, (layout, in_store, ahead) in enumerate(itertools.product(layouts, (False, True), (True, False))):
+    ways = {way: [] for way in itertools.product(layouts, (False, True), (True, False))}
+    for serial, ((layout, in_store, ahead), figures) in enumerate([*ways.items()] * rounds):
         url = f"s3://{BUCKET}/{layout}"
         if in_store:
             store.create_bucket(bucket := f"cached-{serial}", origin=f"s3://{BUCKET}")
@@ -116,7 +118,10 @@ def stoker_rows(stack: ExitStack, site: Site, layouts: list[str]) -> Iterator[li
         outcome, crossed = site.run(partial(stoker_feed, url, served if in_store else None, options))
         if in_store:
             store.delete_bucket(bucket, force=True)
-        first, busy = outcome.first_seconds, outcome.utilisation
+        figures.append((outcome.first_seconds, outcome.utilisation, crossed))
+        print(url, options, outcome, file=sys.stderr)
+    for (layout, in_store, ahead), figures in ways.items():
+        first, busy, crossed = map(statistics.median, zip(*figures, strict=True))
         met = first <= FIRST_SECONDS and busy >= UTILISATION and crossed <= CROSSED
         yield [
             layout,
@@ -129,19 +134,18 @@ def stoker_rows(stack: ExitStack, site: Site, layouts: list[str]) -> Iterator[li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=5120)
-    parser.add_argument("--demand", type=float, default=400, help="the accelerator's, in samples a second")
+    parser.add_argument("--demand", type=float, default=600, help="the accelerator's, in samples a second")
     parser.add_argument("--latency-ms", type=float, default=50)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=list(FIELDS))
     parser.add_argument("--alone", action="store_true", help="measure only Stoker")
     parser.add_argument("--folder", help="on the disk to measure; the default is the temporary folder")
     options = parser.parse_args()
-    layouts, rows = [options.only] if options.only else list(FIELDS), []
+    layouts = [options.only] if options.only else list(FIELDS)
     with tempfile.TemporaryDirectory(prefix="stoker-bench-", dir=options.folder) as folder, ExitStack() as stack:
         start_origin(stack, site := Site(Path(folder), options), options.latency_ms / 1000)
         indexing = ", ".join(f"{layout} {site.index(f's3://{BUCKET}/{layout}'):.1f} s" for layout in layouts)
-        for row in stoker_rows(stack, site, layouts):
-            print(", ".join(row), file=sys.stderr)
-            rows.append(row)
+        rows = list(stoker_rows(stack, site, layouts, options.rounds))
         if not options.alone:
             outcome, _ = site.run(peer_feeds.s3_connector, PEER_WORKERS, PEER_STEPS)
             name = f"s3torchconnector, {PEER_WORKERS} workers, {PEER_STEPS} steps"

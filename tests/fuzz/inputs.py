@@ -9,7 +9,7 @@ from functools import cache
 from typing import get_args
 
 import msgspec
-from hypothesis import reject
+from hypothesis import assume, reject
 from hypothesis import strategies as st
 from msgspec import inspect, msgpack
 from msgspec.structs import replace
@@ -22,8 +22,9 @@ from stoker.format.extents import FRAME_BYTES, BlockExtent, Codec, FrameExtent, 
 from stoker.format.frames import encode_frames
 from stoker.format.ids import Id
 from stoker.format.layout import MAX_BLOCK_BYTES, MAX_K, MAX_M, Layout, fitting_k, stride_of
+from stoker.format.limits import MAX_MESSAGE_BYTES
 from stoker.format.tokens import VERSION, Claims
-from stoker.transport.service import reply_decoder
+from stoker.transport.service import Request, reply_decoder
 from stoker.transport.wire import encode_message
 from tests.fuzz.targets import KEY, MAX_SHARDS, REQUESTS, SERVICES, STORE
 from tests.support.stores import noise
@@ -77,9 +78,11 @@ def _of(info, top=False):
 def _struct(info):
     def build(fields):
         try:
-            return info.cls(**fields)
+            value = info.cls(**fields)
         except (StokerError, ValueError):
             reject()
+        assume(not isinstance(value, Request) or value.reply_bytes() <= MAX_MESSAGE_BYTES)
+        return value
 
     return st.fixed_dictionaries({field.name: _of(field.type) for field in info.fields}).map(build)
 

@@ -24,10 +24,15 @@ _NOTICES = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1  # a scheduler's, which
 
 
 class Helper:
-    """A process that runs `serve(setup, line, memory_fd)`."""
+    """A process that runs `serve(setup, line, memory_fd)`. With `after_seconds` it first takes no CPU for so long."""
 
     def __init__(
-        self, serve: Callable[[Any, socket.socket, int], None], setup: object, memory_fd: int, kind: int
+        self,
+        serve: Callable[[Any, socket.socket, int], None],
+        setup: object,
+        memory_fd: int,
+        kind: int,
+        after_seconds: float = 0,
     ) -> None:
         self._parent = os.getpid()
         self.line, theirs = socket.socketpair(type=kind)
@@ -35,7 +40,7 @@ class Helper:
             pickle.dump(setup, file)
             file.seek(0)
             descriptors = file.fileno(), theirs.fileno(), memory_fd
-            arguments = serve.__module__, serve.__name__, self._parent, *descriptors
+            arguments = serve.__module__, serve.__name__, self._parent, after_seconds, *descriptors
             program = f"import sys; sys.path += {list(map(str, sys.path))!r}; import {__name__} as m; m.main{arguments}"
             unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, _NOTICES)  # inherited, so it is deaf from birth
             try:
@@ -67,8 +72,11 @@ def is_readable(line: socket.socket, within_seconds: float | None) -> bool:
     return bool(poll.poll(within_seconds and within_seconds * 1000))
 
 
-def main(module: str, function: str, parent: int, setup_fd: int, line_fd: int, memory_fd: int) -> None:
+def main(
+    module: str, function: str, parent: int, after_seconds: float, setup_fd: int, line_fd: int, memory_fd: int
+) -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    time.sleep(after_seconds)
     with open(setup_fd, "rb") as file:
         setup = pickle.load(file)
     with suppress(ConnectionError):

@@ -26,6 +26,7 @@ from stoker.errors import Conflict, Corrupt, StokerError
 from stoker.format.checksum import PAGE_BYTES
 
 _CHECK_SECONDS = 5  # between looks for a cache that was not there
+_HEAD_START_SECONDS = 3  # for the loop, which until it has read a little ahead would feel any rival for link or CPU
 _IDLE_SECONDS = 0.05
 _REPORT_SECONDS = 1.0
 _PACE_SECONDS = 60  # over which the time of a step is measured
@@ -75,7 +76,7 @@ class LookAhead:
             shared = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
             shared[0] = step
             setup = self._course._replace(data=self._course.data._plain()), self._seconds
-            helper = Helper(_serve, setup, file.fileno(), socket.SOCK_STREAM)
+            helper = Helper(_serve, setup, file.fileno(), socket.SOCK_STREAM, _HEAD_START_SECONDS)
         self._step, self._stop = shared, weakref.finalize(self, helper.close)
 
 
