@@ -32,7 +32,7 @@ def parse_named(text: str) -> tuple[str, Url]:
 def named_store(name: str) -> NamedStore:
     path = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "stoker", "config.toml").expanduser()
     try:
-        stores = tomllib.loads(path.read_text()).get("stores")
+        stores = tomllib.loads(path.read_text("utf-8-sig")).get("stores")
         if not (isinstance(stores, dict) and name in stores):
             raise FileNotFoundError
         store = msgspec.convert(stores[name], NamedStore)

@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 from stoker import Conflict, InvalidInput, NotFound, Unavailable
+from stoker.client.named_stores import named_store
 from stoker.client.origins import open_origin
 from stoker.format.extents import OriginExtent
 from tests.support.stores import name_store
@@ -98,3 +99,9 @@ def test_a_store_that_is_not_well_named_says_how_to_name_it(tmp_path):
     ):
         with pytest.raises(kind, match=message):
             open_origin(f"stoker+{name}://data").stat(["key"])
+
+
+def test_a_config_file_may_be_saved_as_windows_saves_it(tmp_path):
+    (folder := tmp_path / "config-home/stoker").mkdir(parents=True)
+    (folder / "config.toml").write_text('[stores.far]\r\nlocation = "/störe"\r\n', "utf-8-sig")
+    assert named_store("far").location == "/störe"
