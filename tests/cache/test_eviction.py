@@ -10,6 +10,7 @@ from stoker.cache.holdings import Holdings, Part
 from stoker.cache.peers import Peers, Ring
 from stoker.client.cache.messages import FLASH, MEMORY, Keeping, Pace
 from stoker.format.checksum import PAGE_BYTES
+from stoker.format.ids import new_id
 
 SLOTS = 512
 TICK = 0.02
@@ -48,10 +49,8 @@ class Host:
         return hits / len(pages)
 
     def keep(self, pages, tier=MEMORY, ttl_seconds=3600, pin=False):
-        began = self.now
-        return all(
-            self.do(self.holdings.keep, p, Keeping(tier, ttl_seconds, pin, self.now + TICK - began)) for p in pages
-        )
+        how = Keeping(tier, ttl_seconds, pin, new_id())
+        return all(self.do(self.holdings.keep, p, how) for p in pages)
 
     def train(self, pages, epochs, ahead):
         """Each page is a step. Returns the share of each epoch that did not come from the nodes."""

@@ -3,11 +3,13 @@
 import os
 import pickle
 import random
+import shutil
 import signal
 import socket
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -44,7 +46,13 @@ def test_programs_find_it_and_read_the_same_bytes_from_it(served, direct, start)
     direct.put("big", b"new")
     assert bucket.get("big") == b"new"
     if not (child := os.fork()):
-        os._exit(sources(store, lambda: pickle.loads(pickle.dumps(bucket)).get("small/9") == SMALL["small/9"])[0])
+        try:
+            assert "memfd:stoker-cache" not in Path("/proc/self/maps").read_text()
+            os._exit(
+                sources(store, lambda: pickle.loads(pickle.dumps(bucket)).get("small/9") == SMALL["small/9"])[0] > 0
+            )
+        finally:
+            os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
 
     packed = store.create_bucket(direct.name + "-zstd", compression="zstd")
@@ -165,6 +173,38 @@ def test_a_lone_small_read_asks_nothing_but_is_counted_and_never_finds_another_p
             listed += 1
         cache.thaw()
     assert 0 < listed <= 10
+
+
+def test_memory_serves_though_flash_has_failed_and_is_given_back_at_a_stop(direct, start, tmp_path):
+    direct.put("big", BIG)
+    cache = start("--memory=64MiB", f"--flash={tmp_path}/flash", "--flash-size=64MiB", name="failed")
+    shutil.rmtree(tmp_path / "flash")
+    bucket = (store := cache.connect()).bucket(direct.name)
+    eventually(lambda: sources(store, lambda: bucket.get("big") == BIG) == (0, len(BIG)))
+    with pytest.raises(stoker.NotFound, match="no cache with a flash tier"):
+        bucket.prefetch("big", tier="flash")
+    assert bucket.get("big") == BIG
+    (inode,) = bucket._access().cache._maps
+    cache.stop()
+    files = [file.stat() for file in Path("/proc/self/fd").iterdir() if file.exists()]
+    assert {file.st_blocks for file in files if file.st_ino == inode and file.st_size > 64 * MiB} == {0}
+
+
+def test_a_short_page_shows_nothing_of_what_was_fetched_before_it(served, direct, start):
+    direct.put("secret", b"\xff" * 64 * KiB)
+    (store := start("--memory=1MiB", name="short").connect()).bucket(direct.name).get("secret")
+    (other := store.create_bucket(direct.name + "-other")).put("key", b"short")
+    assert other.get("key") == b"short"
+    (found,), (_, files) = where(other, "key"), other._access().cache.call(other._access(), None)
+    assert files[found.tier][found.position :][: 64 * KiB] == b"short".ljust(64 * KiB, b"\0")
+
+
+def test_a_prefetch_from_nodes_that_are_away_does_not_blame_the_room(cluster):
+    with HostCache(cluster, name="away") as cache:
+        (bucket := cache.connect().create_bucket("data")).put("big", BIG)
+        cluster.take_down(0, 1, 2)
+        with pytest.raises(stoker.Unavailable, match="could not fetch"):
+            bucket.prefetch().wait()
 
 
 def test_tokens_are_checked_and_open_only_their_own_bucket(served, direct, start):

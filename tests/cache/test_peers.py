@@ -4,9 +4,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
+import stoker
 from stoker.datasets import Dataset, Loader, Mixture
-from tests.support.caches import sources
+from tests.support import commands
+from tests.support.caches import HostCache, sources
 from tests.support.stores import KiB, MiB, eventually, noise
 
 BIG = noise(24 * MiB)
@@ -20,11 +23,9 @@ def test_a_group_fetches_each_piece_once_and_outlives_its_members(direct, start)
     buckets = [store.bucket(direct.name) for store in stores]
     with ThreadPoolExecutor(9) as ranks:
         assert all(ranks.map(lambda bucket: bucket.get("big") == BIG, buckets * 3))
-    infos = eventually(
-        lambda: (infos := [c.info() for c in caches]) and all(i.counts["copied_bytes"] for i in infos) and infos
-    )
-    assert sum(info.counts["fetched_bytes"] for info in infos) == len(BIG)
-    assert all(info.counts["fetched_bytes"] for info in infos)
+    eventually(lambda: all(cache.info().counts["copied_bytes"] for cache in caches))
+    eventually(lambda: sum(cache.info().counts["fetched_bytes"] for cache in caches) == len(BIG))
+    assert all(cache.info().counts["fetched_bytes"] for cache in caches)
 
     for fault, key in ((caches[1].freeze, "second"), (lambda: caches[2].stop(signal.SIGKILL), "third")):
         direct.put(key, data := noise(24 * MiB, len(key)))
@@ -34,6 +35,25 @@ def test_a_group_fetches_each_piece_once_and_outlives_its_members(direct, start)
         eventually(lambda key=key, data=data: sources(stores[0], lambda: buckets[0].get(key) == data)[0] == 0)
     caches[1].thaw()
     eventually(lambda: caches[0].info().peers == 1)
+
+
+def test_pins_that_have_changed_hands_can_be_undone(served, direct, start, monkeypatch):
+    direct.put("big", BIG)
+    direct.put("other", BIG[::-1])
+    first = start("--memory=26MiB", name="first")
+    (bucket := first.connect().bucket(direct.name)).prefetch("big", pin=True).wait()
+    with pytest.raises(stoker.NoSpace):
+        bucket.prefetch("other").wait()
+    direct.delete("big")
+    second = start(name="second")
+    eventually(lambda: second.info().peers == 1)
+    for name, value in (HostCache(served).environment | {"STOKER_HOST_CACHE": second.name}).items():
+        monkeypatch.setenv(name, value)
+    commands.run("cache", "unpin", direct.name)
+    second.stop()
+    assert "no cache on this host" in commands.failure("cache", "unpin", direct.name)
+    eventually(lambda: first.info().peers == 0)
+    assert bucket.prefetch("other").wait()
 
 
 def helpers():

@@ -21,6 +21,7 @@ class Job:
         self.pace = pace
         self.heard = self.epoch_began = now
         self.shared = 0.0  # when all the caches were last told of it
+        self.blocks: set[Block] = set()  # that it was the last to announce
 
     def hear(self, pace: Pace, now: float) -> None:
         if pace.epoch_start > self.pace.epoch_start:
@@ -29,6 +30,10 @@ class Job:
 
     def is_running(self, now: float) -> bool:
         return now < self.heard + _SILENT_SECONDS
+
+    def end(self) -> None:
+        for block in list(self.blocks):
+            block.forget_job()
 
 
 class Block:
@@ -60,9 +65,16 @@ class Block:
     def is_needed(self, now: float) -> bool:
         return bool(self.job and self.job.is_running(now))
 
+    def forget_job(self) -> None:
+        if self.job:
+            self.job.blocks.remove(self)
+        self.job, self.steps = None, {}
+
     def announce(self, job: Job, page: int, step: int) -> None:
         if job is not self.job:
-            self.job, self.steps = job, {}
+            self.forget_job()
+            self.job = job
+            job.blocks.add(self)
         steps = self.steps.setdefault(page, [])
         del steps[: bisect.bisect_left(steps, job.pace.step)]
         if step not in steps:

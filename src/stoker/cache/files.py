@@ -91,7 +91,7 @@ class FlashFiles(Files):
 
 
 class MemoryFiles(Files):
-    """They have no names, so a kill leaves nothing behind. Each ends in a directory of its pages."""
+    """They have no names, so they end with the last process that has them. Each ends in a directory of its pages."""
 
     def __init__(self, slots: int) -> None:
         super().__init__(slots)
@@ -103,6 +103,11 @@ class MemoryFiles(Files):
         directory = self._directories[bucket]
         for at, page in enumerate(pages, slot):
             self._listed[at] = directory, directory.add(page, at)
+
+    def release(self) -> None:
+        """Give the memory back, which would otherwise last until every reader had let go of its file."""
+        for file, _ in list(self._files.values()):
+            _punch(file, range(2 * self._slots))
 
     def _hand_over(self, slots: Sequence[int], file: OpenFile | None) -> None:
         for slot in slots:

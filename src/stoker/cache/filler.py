@@ -3,7 +3,7 @@
 import itertools
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from stoker.cache.blocks import Block
@@ -25,7 +25,7 @@ _THREADS = 8
 _BATCH_PAGES = 128
 
 
-def _stretches(places: list[tuple[object, int, int]]) -> Iterator[tuple[int, int, int]]:
+def _stretches(places: Sequence[tuple[object, int, int]]) -> Iterator[tuple[int, int, int]]:
     """Of (kind, number, place in the buffer), those that run on in both: the first's number and place, and how many."""
     for _, group in itertools.groupby(enumerate(places), lambda p: (p[1][0], p[1][1] - p[0], p[1][2] - p[0])):
         (_, (_, number, at)), *others = group
@@ -87,7 +87,7 @@ class Filler:
     ) -> set[tuple[Tier, int]]:
         places = [(None, claim.block.slots[tier.number][claim.page], at) for claim, at in claims]
         pages = {at: (*claim.block.name[1:], claim.page) for claim, at in claims}
-        for slot, at, count in _stretches(list(places)):
+        for slot, at, count in _stretches(places):
             data = buffer[at * PAGE_BYTES : (at + count) * PAGE_BYTES]
             self._files[tier.number].write(bucket, slot, [pages[at + n] for n in range(count)], data)
         with self._changed:

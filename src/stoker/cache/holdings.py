@@ -20,6 +20,7 @@ _SAVE_SECONDS = 600  # how stale the record of when a page expires may be
 _BLOCK_PAGES = 32  # what a block's own record weighs
 _LEAST_KNOWN_PAGES = 2**22
 _KNOWN_PER_SLOT = 4
+_KNOWN_PREFETCHES = 1024
 
 
 class Part(NamedTuple):
@@ -63,6 +64,7 @@ class Holdings:
         self._blocks: OrderedDict[Name, Block] = OrderedDict()  # the least recently used first
         self._room = max(_LEAST_KNOWN_PAGES, _KNOWN_PER_SLOT * sum(slots.values()))
         self._jobs: dict[tuple[bytes, bytes], Job] = {}
+        self._prefetches: dict[bytes, float] = {}  # when each was first heard of, the latest to be heard last
 
     def block(self, name: Name) -> Block:
         if block := self._blocks.get(name):
@@ -74,7 +76,7 @@ class Holdings:
 
     def job(self, bucket: bytes, pace: Pace, now: float) -> Job:
         if not ((job := self._jobs.get((bucket, pace.job))) and job.is_running(now)):
-            self._jobs = {name: other for name, other in self._jobs.items() if other.is_running(now)}
+            self._end_jobs(now)
             job = self._jobs[bucket, pace.job] = Job(pace, now)
         job.hear(pace, now)
         return job
@@ -130,17 +132,26 @@ class Holdings:
         block, tier, until = part.block, self.tiers.get(how.tier), now + how.ttl_seconds
         if tier is None:
             return False
+        began = self._prefetches[how.prefetch] = self._prefetches.pop(how.prefetch, now)
+        if len(self._prefetches) > _KNOWN_PREFETCHES:
+            del self._prefetches[next(iter(self._prefetches))]
         self._changed(block)
         for page in part.pages:
             if block.slots[tier.number][page] == ABSENT and not self._is_coming(block, page):
                 is_cached = self._has(block, page)
-                if not tier.force(block, page, now - how.age_seconds, now):
+                if not tier.force(block, page, began, now):
                     return False
                 claims.append(Claim(block, page, [tier], 0 if is_cached else part.within(page), is_cached))
             tier.window.pop(block.slots[tier.number][page], None)
             block.used[page], block.expires[page] = now, max(block.expires[page], until)
             block.pin(tier.number, page, until if how.pin else 0)
         return True
+
+    def unpin(self, bucket: bytes) -> None:
+        for name, block in self._blocks.items():
+            if block.pinned and name[0] == bucket:
+                block.pinned = {}
+                self._changed(block)
 
     def drop(self, part: Part) -> None:
         for tier in self.tiers.values():
@@ -181,6 +192,7 @@ class Holdings:
 
     def forget_some(self, now: float) -> None:
         """Keep what is known of blocks within bounds, by dropping the least recently used, pages and all."""
+        self._end_jobs(now)
         for _ in range(len(self._blocks)):
             if self._room >= 0:
                 return
@@ -192,7 +204,12 @@ class Holdings:
                 self._blocks[name] = block
             else:
                 self.drop(Part(0, block, 0, name[2]))
+                block.forget_job()
                 self._room += len(pages) + _BLOCK_PAGES
+
+    def _end_jobs(self, now: float) -> None:
+        for name in [name for name, job in self._jobs.items() if not job.is_running(now)]:
+            self._jobs.pop(name).end()
 
     def _has(self, block: Block, page: int) -> bool:
         return block.slots[MEMORY][page] != ABSENT or block.slots[FLASH][page] != ABSENT
@@ -201,8 +218,8 @@ class Holdings:
         return any(block.slots[number][page] in tier.filling for number, tier in self.tiers.items())
 
     def _changed(self, block: Block) -> None:
-        if flash := self.tiers.get(FLASH):
-            flash.changed.add(block)
+        if FLASH in self.tiers:
+            self.tiers[FLASH].changed.add(block)
 
     def _claim(self, block: Block, page: int, arrival: Arrival, wanted: int, now: float, claims: list[Claim]) -> None:
         """What is on flash is brought into memory, but not the other way round. A copy goes into one tier."""

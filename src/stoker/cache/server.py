@@ -76,7 +76,9 @@ def _listen(name: str) -> socket.socket:
     except OSError as error:
         listener.close()
         if error.errno == errno.EADDRINUSE:
-            raise Conflict(f"{name} is taken, as by a cache that is running; or set STOKER_HOST_CACHE") from None
+            raise Conflict(
+                f"a cache is running here already: {name} is taken; stop it, or set STOKER_HOST_CACHE"
+            ) from None
         raise from_os_error(error, f"listen on {name} (from STOKER_HOST_CACHE)") from error
     return listener
 
@@ -94,7 +96,9 @@ class CacheServer:
         if self.name == "off":
             raise InvalidInput("STOKER_HOST_CACHE is off; unset it, or set it to a socket's path")
         self._listener = _listen(self.name)
-        self._id = hashlib.blake2b(os.fsencode(f"{socket.gethostname()} {self.name}"), digest_size=16).digest()
+        self._id = hashlib.blake2b(
+            os.fsencode(f"{socket.gethostname()} {settings.host} {self.name}"), digest_size=16
+        ).digest()
         self._journal: Journal | None = None
         try:
             self._open_tiers(settings, session.store)
@@ -137,11 +141,17 @@ class CacheServer:
             ("report to the catalog", self._beat, BEAT_SECONDS),
             ("probe its peers", self._probe, _UPKEEP_SECONDS),
             ("expire pages", self._expire, _UPKEEP_SECONDS),
-            ("record what is on flash", self.save, _UPKEEP_SECONDS),
+            ("record what is on flash", self._save, _UPKEEP_SECONDS),
         ):
             threading.Thread(target=_repeat, args=(name, job, seconds), name=name, daemon=True).start()
 
-    def save(self) -> None:
+    def leave(self) -> None:
+        """Just before the process ends."""
+        self._save()
+        if isinstance(memory := self._files.get(MEMORY), MemoryFiles):
+            memory.release()
+
+    def _save(self) -> None:
         with self._saving:
             for number, tier in self.holdings.tiers.items():
                 with self._service.lock:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -24,6 +25,7 @@ from stoker.client.cache.messages import (
     FLASH,
     Announcing,
     Doubting,
+    Guessing,
     Keeping,
     Locate,
     Located,
@@ -32,6 +34,7 @@ from stoker.client.cache.messages import (
     Reading,
     ReadTiers,
     Run,
+    Unpinning,
 )
 from stoker.client.connection import Connection
 from stoker.client.planner import PlanCache, own_layouts
@@ -109,10 +112,12 @@ class CacheService:
         return list(files), list(files.values())
 
     def files_of(self, bucket: bytes) -> dict[Any, OpenFile]:
-        try:
-            return {tier: files.readable(bucket) for tier, files in self._files.items()}
-        except OSError as error:
-            raise Unavailable(f"the cache cannot open its files: {error}") from error
+        """A tier that fails is left out. Its fills fail too, and say why."""
+        opened = {}
+        for tier, files in self._files.items():
+            with suppress(OSError):
+                opened[tier] = files.readable(bucket)
+        return opened
 
     def sources(self, access: Access, request: Locate) -> Located:
         """For a fill of pages that are cached already."""
@@ -169,7 +174,7 @@ class CacheService:
         with self.lock:
             parts = self._parts(access, request, located, routed=passes_on)
             try:
-                here, elsewhere = self._want(access, request, parts, claims, passes_on)
+                here, elsewhere = self._want(access, request, parts, located, claims, passes_on)
             finally:
                 if claims:
                     layouts = {part.block: request.layouts[request.ranges[part.number][0]] for _, part in parts}
@@ -180,10 +185,14 @@ class CacheService:
             until = time.monotonic() + _WAIT_SECONDS
             located.runs = []
             self._pass_on(access, request, elsewhere, located)
+
+            def have_come() -> bool:
+                while coming and not self._holdings.find(coming[-1], [], only):
+                    coming.pop()
+                return not coming
+
             with self.lock:
-                while coming and self._changed.wait(until - time.monotonic()):
-                    while coming and not self._holdings.find(coming[-1], [], only):
-                        coming.pop()
+                self._changed.wait_for(have_come, until - time.monotonic())
                 for part in here:
                     located.coming |= self._holdings.find(part, located.runs, only)
                     number = request.ranges[part.number][0]
@@ -194,7 +203,13 @@ class CacheService:
         return located
 
     def _want(
-        self, access: Access, request: Locate, parts: list[tuple[str, Part]], claims: list[Claim], passes_on: bool
+        self,
+        access: Access,
+        request: Locate,
+        parts: list[tuple[str, Part]],
+        located: Located,
+        claims: list[Claim],
+        passes_on: bool,
     ) -> tuple[list[Part], dict[str, list[Part]]]:
         """Act on a request. Returns the parts that are to be found here, and by peer those that are not."""
         holdings, purpose, now = self._holdings, request.purpose, time.time()
@@ -207,7 +222,9 @@ class CacheService:
             if not parts and now > job.shared + _SHARE_SECONDS:  # it only says where the job is
                 job.shared = now
                 elsewhere |= {peer: [] for peer in self._peers.ring.peers.values() if passes_on}
-        has_room = True
+        elif isinstance(purpose, Unpinning):
+            holdings.unpin(access.token.grant.bucket)
+            elsewhere |= {peer: [] for peer in self._peers.ring.peers.values() if passes_on}
         for owner, part in parts:
             if isinstance(purpose, Doubting):
                 holdings.drop(part)
@@ -225,8 +242,8 @@ class CacheService:
             elif isinstance(purpose, Announcing):
                 holdings.announce(part, job, purpose.steps[part.number], now, claims)
             elif isinstance(purpose, Keeping):
-                has_room = has_room and holdings.keep(part, purpose, now, claims)
-            elif not isinstance(purpose, Doubting):
+                located.full = located.full or not holdings.keep(part, purpose, now, claims)
+            elif isinstance(purpose, Guessing):
                 holdings.expect(part, Arrival.READ, now, claims)
         if isinstance(purpose, Reading) and not request.again:
             self.counters.add("read_bytes", sum([part.length for part in here]))
@@ -257,6 +274,7 @@ class CacheService:
                 if at.range < len(own)
             ]
             located.coming |= reply.coming
+            located.full |= reply.full
             located.fetched_bytes += reply.fetched_bytes
         located.runs.sort()
 

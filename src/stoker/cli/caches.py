@@ -1,13 +1,15 @@
-"""Commands about the hosts' caches: cache, cache ls, prefetch."""
+"""Commands about the hosts' caches: cache, cache ls, cache unpin, prefetch."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from stoker.cli.options import byte_count, seconds, url_of
+from stoker.cli.options import bucket_name, byte_count, seconds, url_of
 from stoker.cli.output import counted, json_option, progress, say, say_json, say_table, size
 from stoker.cli.running import exit_on_signals, wait_for_ever
+from stoker.client.prefetch import unpin_all
 from stoker.client.store import connect, connect_existing, view_of
 
 
@@ -47,8 +49,10 @@ def cache(context: click.Context, /, **settings: Any) -> None:
     if context.invoked_subcommand:
         return
     from stoker.cache.server import CacheServer, Settings
+    from stoker.deploy.roles import raise_open_files_limit
 
     exit_on_signals()
+    raise_open_files_limit()
     store = connect_existing(cache=False)
     server = CacheServer(store, Settings(**settings))
     try:
@@ -56,8 +60,9 @@ def cache(context: click.Context, /, **settings: Any) -> None:
         tiers = " and ".join(f"{size(use.total_bytes)} of {name}" for name, use in server.tiers().items())
         say(f"caching {store.location} in {tiers}, at {server.address}")
         wait_for_ever()
-    finally:
-        server.save()
+    except SystemExit:
+        server.leave()
+        os._exit(0)  # without waiting for the fills that are queued
 
 
 @cache.command()
@@ -78,6 +83,14 @@ def ls(as_json: bool) -> None:
         say_table([("HOST", "ADDRESS", "STATE", "PEERS", "MEMORY", "FLASH", "READ", "FETCHED"), *rows])
     else:
         say("there are no caches; run `stoker cache` on each training host")
+
+
+@cache.command()
+@click.argument("bucket")
+def unpin(bucket: str) -> None:
+    """Undo all of a bucket's pins in this host's cache and its peers, those of deleted objects too."""
+    unpin_all(connect().bucket(name := bucket_name(bucket))._access())
+    say(f"nothing of {name} is pinned in the caches that are up")
 
 
 @click.command()

@@ -4,18 +4,20 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from stoker.catalog.messages import MAX_BATCH_KEYS
 from stoker.client.access import Access
-from stoker.client.cache.messages import TIERS, Announcing, Guessing, Keeping, Pace, Purpose, Tier
+from stoker.client.cache.messages import TIERS, Announcing, Guessing, Keeping, Located, Pace, Purpose, Tier, Unpinning
 from stoker.client.cache.reader import locate_for
 from stoker.client.fills import fill_extents
+from stoker.client.origin_names import CheckingPlanner, Names
 from stoker.client.planner import Planned, Planner
 from stoker.errors import InvalidInput, NoSpace, NotFound, Unavailable
 from stoker.format.durations import parse_duration
 from stoker.format.extents import BlockExtent, Extent, FrameExtent, OriginExtent, cut_extents
+from stoker.format.ids import new_id
 from stoker.format.layout import Layout
 from stoker.format.limits import check_key, check_prefix
 from stoker.format.plan import PLAN_PAGE_BYTES, ObjectInfo
@@ -29,7 +31,10 @@ BlockRange = tuple[Layout, int, int]  # with an offset and a length
 
 BATCH_BYTES, BATCH_EXTENTS = 32 * 2**20, 2048
 
+_FIRST_BYTES = 2**20  # of a prefetch's batches, which grow while they are quick, so that a slow one shows progress too
+_QUICK_SECONDS = 1
 _TRIES = 3
+_STORE_FIX = "or raise the bucket's size limit, which pins and unread prefetches share; and use a key that may write"
 _MOST_SECONDS = 366 * 86400
 
 
@@ -51,10 +56,15 @@ def in_store(
     ]
 
 
-def in_cache(access: Access, ranges: Sequence[BlockRange], purpose: Purpose) -> int | None:
-    """How many of their bytes the caches have after they were told the purpose. None if there is no cache."""
+def in_cache(access: Access, ranges: Sequence[BlockRange], purpose: Purpose) -> Located | None:
+    """What the caches have of them after they were told the purpose. None if there is no cache."""
     answer = access.session.cache.locate(access, locate_for(ranges, purpose), access.session.timeout_seconds)
-    return sum(run.length for run in answer[0].runs) if answer else None
+    return answer[0] if answer else None
+
+
+def unpin_all(access: Access) -> None:
+    if not in_cache(access, [], Unpinning()):
+        raise NotFound("there is no cache on this host; run this where `stoker cache` runs")
 
 
 def prefetch_ranges(planner: Planner, ranges: Sequence[tuple[str, int, int | None]]) -> int:
@@ -84,7 +94,11 @@ def announce(access: Access, extents: Iterable[tuple[Extent, Layout | None, int]
 def _extents(planner: Planner, ranges: Sequence[tuple[str, int, int | None]]) -> Iterator[Placed]:
     for at in range(0, len(ranges), MAX_BATCH_KEYS):
         some = ranges[at : at + MAX_BATCH_KEYS]
-        for (key, start, stop), planned in zip(some, planner.find([key for key, _, _ in some]), strict=True):
+        found = planner.find(keys := [key for key, _, _ in some])
+        if None in found and isinstance(planner, CheckingPlanner):  # the origin may have what nobody has asked for yet
+            planner.access.attached(Names).look_up([key for key, one in zip(keys, found, strict=True) if not one])
+            found = planner.find(keys)
+        for (key, start, stop), planned in zip(some, found, strict=True):
             if planned:
                 yield from _extents_of(planner, key, planned, start, stop)
 
@@ -94,17 +108,17 @@ def _extents_of(planner: Planner, key: str, planned: Planned, start: int, stop: 
     stop = size if stop is None else min(stop, size)
     while start < stop:
         plan, layouts = planner.page(key, version, page) if (page := start // PLAN_PAGE_BYTES) else planned
-        end = min(stop, start + BATCH_BYTES, (page + 1) * PLAN_PAGE_BYTES)
+        end = min(stop, start - start % _FIRST_BYTES + _FIRST_BYTES, (page + 1) * PLAN_PAGE_BYTES)
         for extent in cut_extents(plan.extents, plan.position, start, end):
             yield extent, layouts.get(getattr(extent, "block", b""))
         start = end
 
 
-def _batches(extents: Iterable[P]) -> Iterator[list[P]]:
+def _batches(extents: Iterable[P], most_bytes: Callable[[], int] = lambda: BATCH_BYTES) -> Iterator[list[P]]:
     batch, size = [], 0
     for placed in extents:
         batch.append(placed)
-        if (size := size + placed[0].length) >= BATCH_BYTES or len(batch) == BATCH_EXTENTS:
+        if (size := size + placed[0].length) >= most_bytes() or len(batch) == BATCH_EXTENTS:
             yield batch
             batch, size = [], 0
     if batch:
@@ -131,9 +145,9 @@ class Prefetch:
         self.tier = "store" if self._tier is None else TIERS[self._tier]
         self.objects = self.total_bytes = self.done_bytes = 0
         self._ttl_seconds, self._pin = float(ttl_seconds), bool(pin)
-        self._began, self._pid = time.monotonic(), os.getpid()
+        self._id, self._pid, self._line = new_id(), os.getpid(), view._access().session.line
         self._error: Exception | None = None
-        self._cancelled = False
+        self._cancelled, self._batch_bytes = False, _FIRST_BYTES
         self._thread = threading.Thread(target=self._run, args=(view, wanted), name="stoker-prefetch", daemon=True)
         self._thread.start()
 
@@ -161,7 +175,7 @@ class Prefetch:
             if isinstance(wanted, str):
                 with view.pin(wanted) as pinned:
                     self._count(pinned.list(wanted))
-                    if not (self.objects or self._cancelled):
+                    if not (self.objects or self._is_stopped()):
                         raise NotFound(f"there is nothing under {wanted!r} in {view.name!r}; check the prefix")
                     self._fetch(pinned, (info.key for info in pinned.list(wanted)))
             else:
@@ -170,19 +184,29 @@ class Prefetch:
         except Exception as error:
             self._error = error
 
+    def _is_stopped(self) -> bool:
+        if self._line.closed and not self._cancelled:  # going on would open it again
+            raise InvalidInput("the store was closed during the prefetch; wait for it first")
+        return self._cancelled
+
     def _count(self, infos: Iterable[ObjectInfo]) -> None:
         for info in infos:
-            if self._cancelled:
+            if self._is_stopped():
                 return
             self.objects, self.total_bytes = self.objects + 1, self.total_bytes + info.size
 
     def _fetch(self, view: "View", keys: Iterator[str]) -> None:
+        if self._is_stopped():
+            return
         planner = view._planner()
         while ranges := [(key, 0, None) for _, key in zip(range(MAX_BATCH_KEYS), keys, strict=False)]:
-            for batch in _batches(_extents(planner, ranges)):
-                if self._cancelled:
+            for batch in _batches(_extents(planner, ranges), lambda: self._batch_bytes):
+                if self._is_stopped():
                     return
+                started = time.monotonic()
                 self._keep(planner.access, batch)
+                if time.monotonic() < started + _QUICK_SECONDS:
+                    self._batch_bytes = min(2 * self._batch_bytes, BATCH_BYTES)
                 self.done_bytes += sum(extent.length for extent, _ in batch)
 
     def _keep(self, access: Access, batch: list[Placed]) -> None:
@@ -190,18 +214,20 @@ class Prefetch:
         size = sum(length for _, _, length in ranges)
         wanted = sum(e.length if isinstance(e, OriginExtent) else getattr(e, "stored_length", 0) for e, _ in batch)
         if size < wanted:
-            raise self._shortfall("store", "raise the bucket's size limit, and use a key that may write to it")
+            raise self._shortfall("store", size, _STORE_FIX)
         if self._tier is None:
             return
         for _ in range(_TRIES):  # a page that was on its way to another tier is left for the next try
-            how = Keeping(self._tier, self._ttl_seconds, self._pin, time.monotonic() - self._began)
-            if (kept := in_cache(access, ranges, how)) is None:
+            if not (found := in_cache(access, ranges, Keeping(self._tier, self._ttl_seconds, self._pin, self._id))):
                 raise Unavailable("this host's cache has stopped answering; start it again, and prefetch again")
-            if kept == size:
+            if (kept := sum(run.length for run in found.runs)) == size:
                 return
-        raise self._shortfall(f"{self.tier} tier", "give the caches more room, or see `stoker cache ls` and their logs")
+        if found and found.full:
+            raise self._shortfall(f"{self.tier} tier", kept, "or give every cache a larger one")
+        raise Unavailable("the caches could not fetch or store it all; see their logs, and `stoker status`")
 
-    def _shortfall(self, where: str, fix: str) -> NoSpace:
+    def _shortfall(self, where: str, kept: int, fix: str) -> NoSpace:
+        self.done_bytes += kept
         return NoSpace(f"the {where} took only {self.done_bytes:,} of {self.total_bytes:,} bytes; prefetch less, {fix}")
 
 
@@ -214,4 +240,4 @@ def _choose(access: Access, tier: str | None) -> Tier | None:
     for number in tiers:
         if TIERS[number] == tier:
             return number
-    raise NotFound(f"there is no cache with a {tier} tier on this host; start `stoker cache --{tier} ...`")
+    raise NotFound(f"no cache with a {tier} tier answers on this host; start `stoker cache --{tier} ...`")

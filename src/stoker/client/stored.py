@@ -6,7 +6,7 @@ from stoker.client.access import Access
 from stoker.client.block_reader import read_spans
 from stoker.client.process import this_process
 from stoker.client.rebuild import Span
-from stoker.errors import Corrupt, StokerError
+from stoker.errors import Corrupt, StokerError, Unavailable
 from stoker.format.extents import FrameExtent
 from stoker.format.layout import Layout
 
@@ -35,5 +35,6 @@ def read_stored(access: Access, spans: list[Span], framed: list[Framed], *, veri
                     if extent.block not in failures:
                         decode_frames(extent, stored, target)
                 except Corrupt as error:
-                    failures[extent.block] = error.with_traceback(None)
+                    # Bytes that nothing has checked say nothing of the block: they may be a cache's.
+                    failures[extent.block] = error.with_traceback(None) if verify else Unavailable(str(error))
     return failures

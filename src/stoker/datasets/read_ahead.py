@@ -5,6 +5,7 @@ batches come while it starts, and how an error is raised by the batch that it be
 """
 
 import os
+import sys
 import threading
 import time
 import warnings
@@ -41,6 +42,9 @@ class _Job:
 
 
 class ReadAhead:
+    # To clean up, since modules have lost their names by then. The process ends with its parent.
+    _is_too_late = staticmethod(sys.is_finalizing)
+
     def __init__(self, storages: Sequence[Storage], wanted: Iterator[Pending], budget_bytes: int) -> None:
         self._storages, self._wanted, self._budget_bytes = storages, wanted, budget_bytes
         self._batches: deque[tuple[Pending, list[list[_Job]]]] = deque()
@@ -70,7 +74,7 @@ class ReadAhead:
                 if os.getpid() != pid:
                     raise InvalidInput("a loop over a loader cannot go on in a forked child; start another there")
         finally:
-            if not coming:
+            if not coming or self._is_too_late():
                 batches.close()
             elif os.getpid() == pid:
                 self._closing = True
@@ -88,7 +92,7 @@ class ReadAhead:
                     self._get_ahead()
                 yield pending, [[data for job in jobs for data in self._take(job)] for jobs in parts]
         finally:
-            if self._process:
+            if self._process and not self._is_too_late():
                 self._process.close()
 
     def _plan(self) -> bool:

@@ -109,13 +109,17 @@ def _exit_with_supervisor() -> None:
     os._exit(0)  # nothing needs closing: all that was acknowledged is on disk
 
 
+def raise_open_files_limit() -> None:
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the supervisor acts on it
     role = msgspec.json.decode(sys.stdin.buffer.readline(), type=Role)
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     logging.basicConfig(format=f"stoker: {role.path.replace('%', '%%')}: %(message)s")
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_files_limit()
     gc.freeze()
     gc.set_threshold(100_000)  # a batch is thousands of short-lived objects and no cycles
     try:

@@ -43,7 +43,7 @@ def pinned(value: Any) -> Any:
 
 
 def one_ahead(
-    batches: Iterator[tuple[T, Any]], device: torch.device, make_room: Callable[[], bool] = bool
+    batches: Iterator[tuple[T, Any]], device: torch.device, make_room: Callable[[], bool] = lambda: False
 ) -> Generator[tuple[T, Any]]:
     """Start each batch's copy before the one before it is handed out. On CUDA it has a stream of its own.
 

@@ -189,7 +189,8 @@ class _Finished(Tier):
         cache = self._cache
         if errand.kind and not (cache._full or cache._kind) and (layout := _layout_of(batch)) is not None:
             cache._kind, cache._layout = errand.kind, layout
-        if cache._kind and errand.kind == cache._kind and (errand.kept or not cache._full):
+        is_wanted = cache._kind and errand.kind == cache._kind and (errand.kept or not cache._full)
+        if is_wanted and (batch is None or _layout_of(batch) == cache._layout):
             with cache._in_use():
                 places = [at for at in range(len(errand.picks)) if at not in errand.kept]
                 rows = dict(zip(places, _rows_of(batch), strict=True)) if places else {}

@@ -1,4 +1,5 @@
 import bisect
+import gc
 import itertools
 import random
 import tracemalloc
@@ -207,7 +208,9 @@ def test_memory_stops_growing(monkeypatch):
             for key in hashed(600, seed=seed):
                 for read in [*through(key, 2**19)[:3], *whole(f"{key}/{n}" for n in range(4))]:
                     predictor.observe(*read)
-            used.append(tracemalloc.get_traced_memory()[0])
+            gc.collect()
+            own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/learning/*")])
+            used.append(sum(trace.size for trace in own.traces))
     finally:
         tracemalloc.stop()
     assert used[2] < 1.1 * used[0]

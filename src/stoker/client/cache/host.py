@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import time
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
@@ -25,6 +26,7 @@ R = TypeVar("R")
 _PATIENCE_SECONDS = PEER_SECONDS + 0.5  # it may be waiting for a peer
 _DOUBTFUL_SECONDS = 0.025  # the patience with one that has failed, until it answers
 _RETRY_SECONDS = 1.0
+_OPEN_BUCKETS = 32  # on a line, each of which takes descriptors
 _UNTOLD_READS, _UNTOLD_SECONDS = 256, 0.25
 
 
@@ -56,6 +58,7 @@ class HostCache(Cache):
         self._idle: list[_Line] = []
         self._maps: dict[int, memoryview] = {}  # by inode, so that all threads use one
         self._memories: dict[bytes, _Memory] = {}  # by bucket
+        _all.add(self)
 
     def may_be_there(self) -> bool:
         return time.monotonic() >= self._retry_at
@@ -63,7 +66,8 @@ class HostCache(Cache):
     def tiers(self, access: "Access", *, afresh: bool = False) -> list[Tier]:
         """There are none if there is no cache. `afresh` looks for one now, whatever has gone before."""
         if afresh and self._retry_at < math.inf:
-            self._retry_at, self._has_failed, self._idle = 0, False, []
+            self._retry_at, self._has_failed = 0, False
+            self.close()
         answer = self.call(access, None)
         return sorted(answer[1]) if answer else []
 
@@ -123,6 +127,9 @@ class HostCache(Cache):
         return line
 
     def _open(self, line: _Line, bucket: bytes, token: bytes) -> Files:
+        if max(len(line.opened), len(self._maps)) >= _OPEN_BUCKETS:
+            line.opened.clear()
+            self.close()
         received: list[OpenFile] = []
         if isinstance(tiers := line.call(OpenTiers(), token, received), Failure):
             raise tiers.error()
@@ -136,3 +143,15 @@ class HostCache(Cache):
                     self._memories[bucket] = _Memory(maps[inode])
                 files[MEMORY] = maps[inode]
         return files
+
+
+_all: weakref.WeakSet[HostCache] = weakref.WeakSet()
+
+
+def _let_go() -> None:
+    """A forked child makes its own, and through its parent's it would keep a dead cache's memory for life."""
+    for cache in list(_all):
+        cache.close()
+
+
+os.register_at_fork(after_in_child=_let_go)

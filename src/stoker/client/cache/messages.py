@@ -38,7 +38,7 @@ class Keeping(Struct, array_like=True, frozen=True, tag=1):
     tier: Tier
     ttl_seconds: _Seconds
     pin: bool
-    age_seconds: _Seconds  # of the prefetch
+    prefetch: Id
 
 
 class Guessing(Struct, array_like=True, frozen=True, tag=2):
@@ -66,7 +66,11 @@ class Doubting(Struct, array_like=True, frozen=True, tag=4):
     """They failed their checksums."""
 
 
-Purpose = Reading | Keeping | Guessing | Announcing | Doubting
+class Unpinning(Struct, array_like=True, frozen=True, tag=5):
+    """With no ranges: none of the bucket's pages is to stay pinned, in any cache."""
+
+
+Purpose = Reading | Keeping | Guessing | Announcing | Doubting | Unpinning
 
 
 class Run(Struct, array_like=True, frozen=True, gc=False, order=True):
@@ -85,6 +89,7 @@ class Located(Struct, array_like=True):
     tables: list[bytes]  # by layout
     coming: bool = False  # more is on its way, so ask again
     fetched_bytes: int = 0  # how much of the ranges the nodes are sending because of this request
+    full: bool = False  # a tier had no room for some of what it was to keep
 
 
 class Locate(Request[Located]):

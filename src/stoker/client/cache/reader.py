@@ -53,10 +53,11 @@ class Cache(ABC):
         self, access: "Access", request: Locate, patience_seconds: float = _COMING_SECONDS
     ) -> tuple[Located, Files] | None:
         """Once nothing more is coming. None if the cache is away."""
-        fetched, most, since = 0, -1, 0.0
+        fetched, full, most, since = 0, False, -1, 0.0
         while answer := self._ask(access, request):
             located = answer[0]
             located.fetched_bytes = fetched = fetched + located.fetched_bytes
+            located.full = full = full or located.full
             if not located.coming:
                 break
             if (found := sum(run.length for run in located.runs)) > most:

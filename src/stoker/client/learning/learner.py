@@ -98,11 +98,12 @@ class Learner:
         return before[0] != self._fetched[0] or bool(access.session.cache.tiers(access))
 
     def _act(self, source: Source) -> None:
+        """A job is given no handle, with which it would open a store again that has been closed."""
         predictor = self._predictor
         if ranges := predictor.take():
-            self._start(partial(_prefetch, source, ranges))
+            self._start(partial(_prefetch, source._planner(), ranges))
         if (after := predictor.take_listing()) is not None:
-            self._start(partial(self._list, source, after))
+            self._start(partial(self._list, source._access(), source._hold, after))
         if not self._asked_alike and len((run := predictor.history.run).keys) >= NAMING_READS:
             self._asked_alike = True
             self._start(partial(self._recall, runs.named(self._bucket, run.name())))
@@ -114,9 +115,9 @@ class Learner:
             self._save_at = now + _SAVE_SECONDS
             self._start(self.save)
 
-    def _list(self, source: Source, after: str) -> None:
+    def _list(self, access: Access, hold: bytes | None, after: str) -> None:
         """One page of what the catalog has. `View.list` would pin the bucket, and list the whole of its origin."""
-        page = source._access().call(ListObjects("", "", after, LISTING_KEYS, source._hold))
+        page = access.call(ListObjects("", "", after, LISTING_KEYS, hold))
         entries = [(info.key, info.size) for info in page.entries if isinstance(info, ObjectInfo)]
         with self._lock:
             self._predictor.listed(after, entries, page.more)
@@ -171,8 +172,7 @@ def _fetched(access: Access) -> tuple[int, int]:
     return counters.total("bytes_from_origin"), counters.total("bytes_from_nodes")
 
 
-def _prefetch(source: Source, ranges: list[Range]) -> None:
-    planner = source._planner()
+def _prefetch(planner: Planner, ranges: list[Range]) -> None:
     planner.access.session.counters.add("bytes_guessed", prefetch_ranges(planner, ranges))
 
 
