@@ -7,6 +7,7 @@ from hypothesis import settings
 import stoker
 from tests.support.clouds import CLOUDS, Azurite, Minio
 from tests.support.kept import Kept
+from tests.support.mirrors import Mirrored
 from tests.support.stores import Cluster, embedded
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -70,6 +71,13 @@ def kept(tmp_path):
     kept = Kept(tmp_path / "kept")
     with kept.store:
         yield kept
+
+
+@pytest.fixture
+def mirrored(tmp_path, monkeypatch):
+    made = Mirrored(tmp_path, monkeypatch)
+    with made.store:
+        yield made
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,8 @@
 
 import itertools
 import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +23,7 @@ from tests.support import datasets
 from tests.support.commands import data, failure, run
 from tests.support.kept import Kept, fail, objects
 from tests.support.origins import cached
-from tests.support.stores import eventually, noise
+from tests.support.stores import STOKER, eventually, noise
 
 
 def keys(view, *arguments, **options):
@@ -237,7 +239,7 @@ def test_commands(local, far, tmp_path):
     assert (tmp_path / "out/k").read_bytes() == noise(5000) and b"at the origin" in run("stat", "stoker://c/d/k")
     shown = data("bucket", "set", "c", "--no-mirror", "--ttl", "off", "--max-stale", "1m")
     settings = {"ttl_seconds": 0, "size_limit_bytes": 2 * 10**12, "mirror": False, "max_stale_seconds": 60}
-    assert shown["policy"]["origin"] == {"url": str(far.path), **settings}
+    assert shown["policy"]["origin"] == {"url": str(far.path), "mounted": False, **settings}
     assert shown["cached"] == {"bytes": 5000, "stored_bytes": 16384, "pinned_bytes": 0, "blocks": 1}
     assert b"4.9 KiB (16.0 KiB on disk)" in run("bucket", "show", "c")
     assert "give an origin" in failure("bucket", "create", "plain", "--ttl", "1d")
@@ -287,3 +289,27 @@ def test_a_read_only_key_is_right_and_changes_nothing(shared_cluster, far):
                 with pytest.raises(stoker.AccessDenied):
                     bucket._access().call(request)
         store.delete_bucket(owner.name)
+
+
+def test_a_mistyped_origin_is_pointed_out_at_once(local, far):
+    for name, origin, warning in ("missing", far.path / "typo", "cannot list"), ("empty", far.path, "nothing under"):
+        done = subprocess.run([*STOKER, "mb", name, f"--origin={origin}"], capture_output=True, text=True, check=True)
+        assert done.stderr.startswith("stoker: warning:") and warning in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_script_may_end_in_the_middle_of_an_epoch(local, far):
+    far.write({f"d/{number}": b"data" for number in range(40)})
+    local.create_bucket("c", origin=far.path)
+    script = """import sys, torch, stoker
+from stoker.torch import Dataset, Loader
+batches = iter(Loader(Dataset("stoker://c/d", "files"), 2))
+for _ in range(3): next(batches)"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
+
+
+def test_a_prefetch_without_a_pin_undoes_one(local, far):
+    far.write({"key": noise(5000)})
+    bucket = local.create_bucket("c", origin=far.path)
+    for pin in True, False:
+        bucket.prefetch(pin=pin).wait()
+        assert local.buckets()[0].cached.pinned_bytes == 5000 * pin

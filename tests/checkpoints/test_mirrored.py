@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from stoker import Unavailable
+from stoker import InvalidInput, Unavailable
 from stoker.client.origins import cloud
 from stoker.client.origins.folder import FolderOrigin
 from stoker.torch import Checkpointer
@@ -87,6 +87,60 @@ def test_saves_go_on_while_the_origin_is_away(local, tmp_path):
     (tmp_path / "away").rename(root)
     bucket.mirror()
     assert whole_steps(root / "run") == [2]
+
+
+def test_an_outage_is_not_taken_for_a_run_with_no_checkpoint(local, tmp_path):
+    (root := tmp_path / "origin").mkdir()
+    assert not list(local.create_bucket("runs", origin=root, mirror=True).list())
+    with Checkpointer(root / "run", staging_bytes=0) as checkpointer:
+        checkpointer.save(1, state(1))
+    root.rename(tmp_path / "away")
+    with pytest.warns(UserWarning, match="last knew"), Checkpointer("stoker://runs/run") as checkpointer:
+        for call in checkpointer.steps, lambda: checkpointer.restore({}):
+            with pytest.raises(Unavailable, match="mount it"):
+                call()
+        (tmp_path / "away").rename(root)
+        assert checkpointer.restore(state(0) | {"frozen": FROZEN.clone()}) == 1
+
+
+def test_a_checkpoint_that_will_not_be_mirrored_needs_nothing_of_the_origin(local, tmp_path):
+    (root := tmp_path / "origin").mkdir()
+    bucket = local.create_bucket("runs", origin=root, mirror=True, size_limit=MiB)
+    with Checkpointer("stoker://runs/run", staging_bytes=0) as checkpointer:
+        checkpointer.save(1, state(1))
+        bucket.mirror()
+        local.configure_bucket("runs", mirror=False)
+        assert not checkpointer.save(2, state(2)).bytes_reused
+    shutil.rmtree(root / "run")
+    assert whole_steps("stoker://runs/run") == [2]
+
+
+@pytest.mark.system
+@pytest.mark.cloud
+def test_keys_that_minio_hides_or_refuses_are_neither_lost_nor_in_the_way(local, minio, monkeypatch):
+    bucket = local.create_bucket("runs", origin=minio.use(monkeypatch), mirror=True)
+    for key in "a", "a/b", (long := "k" * 300), "later":
+        bucket.put(key, b"data")
+    with pytest.raises(InvalidInput, match="holds up the mirror"):
+        bucket.mirror()
+    bucket.delete(long)
+    bucket.mirror()
+    assert bucket.mirror() == local.buckets()[0].lag.objects == 0
+    assert [info.key for info in bucket.list()] == ["a", "a/b", "later"]
+
+
+@pytest.mark.system
+@pytest.mark.cloud
+def test_a_missing_bucket_is_not_taken_for_a_missing_object(local, minio, monkeypatch):
+    bucket = local.create_bucket("runs", origin=(url := minio.use(monkeypatch)), mirror=True)
+    bucket.put("key", b"data")
+    bucket.mirror()
+    minio.client().delete_object(Bucket=(name := url.split("/")[2]), Key="key")
+    minio.client().delete_bucket(Bucket=name)
+    with pytest.warns(UserWarning, match="NoSuchBucket"):
+        assert bucket.get("key") == b"data"
+    with pytest.raises(Unavailable, match="NoSuchBucket"):
+        bucket.exists("other")
 
 
 @pytest.mark.system

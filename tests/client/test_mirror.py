@@ -13,59 +13,10 @@ from stoker.catalog.keeper_messages import ConfirmRestore
 from stoker.catalog.messages import GetPlanPage
 from stoker.catalog.mirror_messages import AdvanceMirror, LeaveMirror, ListMirrorsDue, Rescue
 from stoker.catalog.origin_messages import RecordRange
-from stoker.client.origins.folder import FolderOrigin
 from stoker.datasets.dataset import Dataset
-from stoker.format.checksum import crc32c
-from stoker.format.plan import Source
 from tests.support.commands import data, failure, run
-from tests.support.kept import Kept, Killed, fail, objects, once
+from tests.support.kept import Killed, fail, objects, once
 from tests.support.stores import Cluster, MiB, eventually, noise
-
-
-class Mirrored(Kept):
-    def __init__(self, folder, monkeypatch, **options):
-        self.root, self.log, self.before_write = folder / "origin", [], lambda key: None
-        self.root.mkdir()
-        write, delete = FolderOrigin.write, FolderOrigin.delete
-
-        def logged_write(origin, key, chunks):
-            chunks = list(chunks)
-            self.before_write(key)  # as when a request has left, and not yet arrived
-            self.log.append(key)
-            return write(origin, key, chunks)
-
-        def logged_delete(origin, keys):
-            self.log += [f"-{key}" for key in keys]
-            delete(origin, keys)
-
-        monkeypatch.setattr(FolderOrigin, "write", logged_write)
-        monkeypatch.setattr(FolderOrigin, "delete", logged_delete)
-        super().__init__(folder / "store", 1, **{"origin": str(self.root), "mirror": True} | options)
-
-    def origin(self):
-        return {str(path.relative_to(self.root)): path.read_bytes() for path in self.root.rglob("*") if path.is_file()}
-
-    def lag(self):
-        return self.store.buckets()[0].lag
-
-    def share(self, key, ranges):
-        """As an incremental checkpoint does. `compose` would write the bytes of what is at the origin anew."""
-        sources = [Source(stop - at, bytes.fromhex(self.bucket.stat(name).version), at) for name, at, stop in ranges]
-        draft = self.bucket._channel.draft()
-        draft.compose(key, sources, crc32c(b"".join(self.bucket.get_ranges(ranges))), None)
-        return draft
-
-    def evict(self):
-        self.store.configure_bucket("b", ttl="1s")
-        self.ahead += 2
-        self.gc()
-
-
-@pytest.fixture
-def mirrored(tmp_path, monkeypatch):
-    made = Mirrored(tmp_path, monkeypatch)
-    with made.store:
-        yield made
 
 
 def test_every_write_and_delete_arrives_in_the_order_of_its_commit(mirrored):
@@ -239,15 +190,16 @@ def test_turning_mirroring_on_sends_what_was_written_before(mirrored):
     with pytest.raises(InvalidInput, match="not mirrored"):
         bucket.mirror()
     store.configure_bucket("b", mirror=True)
-    assert bucket.mirror() == 3 and mirrored.origin() == {"first": b"1", "second": b"2"}
+    assert bucket.mirror() == 2 and mirrored.origin() == {"first": b"1", "second": b"2", "theirs": b""}
+    assert not bucket.exists("theirs")
 
 
 def test_a_mirror_that_stalled_does_not_leave_an_older_version(mirrored):
     bucket, stalled, resumed = mirrored.bucket, threading.Event(), threading.Event()
     bucket.put("key", b"older")
-    mirrored.before_write = once(lambda: (stalled.set(), resumed.wait()))
+    mirrored.before_write = once(lambda: (stalled.set(), resumed.wait(60)))
     (first := threading.Thread(target=bucket.mirror)).start()
-    stalled.wait()
+    assert stalled.wait(60)
     bucket.put("key", b"newer")
     mirrored.ahead += 100
     bucket.mirror()

@@ -8,7 +8,7 @@ from tests.support.stores import STOKER
 
 def run(*arguments, input=None):
     result = subprocess.run([*STOKER, *arguments], capture_output=True, input=input)
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert (result.returncode, result.stderr) == (0, b""), result.stderr
     return result.stdout
 
 

@@ -151,7 +151,7 @@ class _Change:
         limits.check_key(change.key)
         now = self._context.now
         if isinstance(change, Delete):
-            if change.marker or self._marks_deletes:
+            if change.marker or (change.hides and self._marks_deletes):
                 self._versions.append((self._space, key, self.sequence, version, None, now, 0, None))
             return
         size = page = in_page = 0

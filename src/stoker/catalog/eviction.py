@@ -95,9 +95,10 @@ class Cache:
     def expect(self, wanted: dict[bytes, int], ahead: Ahead) -> None:
         """Blocks are going to be read, by so many bytes each."""
         now, seconds = self._context.now, ahead.ttl_seconds or _PIN_SECONDS * ahead.pin
-        times = now + seconds, now + seconds * ahead.pin if ahead.pin else 0, now + (seconds or _AHEAD_SECONDS)
+        keeps_pin = ahead.pin or not ahead.ttl_seconds  # a prefetch with no pin undoes one, but a loader does not
+        times = now + seconds, keeps_pin, now + seconds if ahead.pin else 0, now + (seconds or _AHEAD_SECONDS)
         self._context.db.executemany(
-            """UPDATE fill_blocks SET kept = max(kept, ?), pinned = max(pinned, ?), awaited = max(awaited, ?),
+            """UPDATE fill_blocks SET kept = max(kept, ?), pinned = max(pinned * ?, ?), awaited = max(awaited, ?),
             unread = min(length, CASE WHEN awaited > ? THEN unread ELSE 0 END + ?) WHERE block = ?""",
             [(*times, now, wanted[block], block) for block, _ in self._touch(list(wanted))],
         )

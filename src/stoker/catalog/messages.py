@@ -37,6 +37,7 @@ class OriginSettings(Struct, frozen=True):
     size_limit_bytes: Offset = 0  # of fills, as they lie on the nodes' disks; 0 is none
     mirror: bool = False  # writes are copied to the origin
     max_stale_seconds: Seconds = 0.0  # how long what the origin said of a key or a prefix is believed
+    mounted: bool = False  # the directory was a mount point when the bucket was given it
 
 
 class Grant(Struct, array_like=True, frozen=True):
@@ -98,6 +99,7 @@ class OriginChange(Struct, array_like=True, frozen=True):
     size_limit_bytes: Offset | None = None
     mirror: bool | None = None
     max_stale_seconds: Seconds | None = None
+    mounted: bool | None = None
 
 
 class PolicyChange(Struct, array_like=True, frozen=True):
@@ -431,6 +433,7 @@ class Put(Struct, array_like=True, gc=False, tag=0):
 class Delete(Struct, array_like=True, gc=False, tag=1):
     key: str
     marker: bool = False  # leave a version that says so
+    hides: bool = True  # in a caching bucket, whatever the origin has under the key
 
 
 class Commit(Struct, array_like=True):

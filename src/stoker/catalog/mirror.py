@@ -5,7 +5,8 @@
 - Before a key is overwritten or deleted at the origin, every version with bytes there is *rescued*: they are fetched
   into blocks. One that is dead, and that nothing keeps, is dropped instead, so that nothing is composed from it.
 - A request that was never reported on may land after a later one. While its key is in *doubt*, the later version stays
-  the bucket's own and is *watched*: it is sent again whenever the origin is seen to have anything else.
+  the bucket's own and is *watched*: it is sent again whenever the origin is seen to have anything
+  else that is as old as the doubt.
 """
 
 from stoker.catalog.buckets import origin_of, policy_of
@@ -168,11 +169,11 @@ def _watch(context: Context, everything: bool) -> list[Item]:
         *(bucket, now),
     )
     rows = context.rows(
-        f"""SELECT versions.key, id, size, mirror_doubts.validator FROM {_WATCHED}
+        f"""SELECT versions.key, id, size, mirror_doubts.validator, expires FROM {_WATCHED}
         WHERE bucket = ? AND looked NOT BETWEEN ? AND ? LIMIT ?""",
         *(bucket, now - _WATCH_SECONDS, now, _BATCH_ITEMS),
     )
-    return [Item(key.decode(), version, size, validator=validator) for key, version, size, validator in rows]
+    return [Item(key.decode(), version, size, False, *rest) for key, version, size, *rest in rows]
 
 
 def _record_watched(context: Context, watched: dict[bytes, bool]) -> None:

@@ -20,7 +20,8 @@ class Item(Struct, array_like=True, frozen=True):
     version: Id
     size: int | None  # None for a delete
     replaced: bool = False  # by a later write or delete
-    validator: str | None = None  # of one that is watched: what the origin should have
+    validator: str | None = None  # of one that is watched: what the origin should have...
+    doubted_until: float = 0  # ...unless somebody has written there since, too late for it to be a request of ours
 
 
 class Outcome(Struct, array_like=True, frozen=True):
@@ -46,7 +47,7 @@ class AdvanceMirror(Request[Work]):
     through: Offset | None = None  # the last sequence number to copy; None is the latest
     watch_all: bool = False  # however lately they were asked about
     sent: Annotated[list[Outcome], _Batch] = field(default_factory=list)
-    watched: Annotated[dict[Id, bool], _Batch] = field(default_factory=dict)  # whether the origin had each
+    watched: Annotated[dict[Id, bool], _Batch] = field(default_factory=dict)  # whether each may be left as it is
     lost: list[Id] = field(default_factory=list)  # to be rescued, but somebody else has changed them at the origin
 
 

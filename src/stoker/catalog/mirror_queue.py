@@ -9,7 +9,7 @@ import re
 from stoker.catalog.context import Context
 from stoker.catalog.messages import Lag, OriginSettings
 from stoker.catalog.schema import LIVE
-from stoker.errors import InvalidInput
+from stoker.errors import Conflict, InvalidInput
 
 DOUBT_SECONDS = 3600  # well past the life of a request
 
@@ -57,9 +57,9 @@ def enqueue_commit(context: Context, sequence: int, keys: list[bytes]) -> None:
 
 
 def start_mirroring(context: Context, bucket: bytes) -> None:
-    """What has been written and deleted so far goes as one commit."""
+    """What has been written so far goes as one commit. Deletes do not: nobody meant them for the origin."""
     (sequence,) = context.row("SELECT sequence FROM buckets WHERE id = ?", bucket)
-    sql = "SELECT key, id, size FROM versions WHERE space = ? AND died = ? AND validator IS NULL"
+    sql = "SELECT key, id, size FROM versions WHERE space = ? AND died = ? AND validator IS NULL AND size IS NOT NULL"
     rows = context.db.execute(sql, (bucket, LIVE))
     while some := rows.fetchmany(4096):
         enqueue(context, bucket, sequence, some)
@@ -67,6 +67,12 @@ def start_mirroring(context: Context, bucket: bytes) -> None:
 
 def stop_mirroring(context: Context, bucket: bytes) -> None:
     """What is in the queue stays in the bucket alone."""
+    sql = "SELECT versions.key FROM borrowings JOIN versions ON id = version WHERE bucket = ? AND died = ? LIMIT 1"
+    if row := context.row(sql, bucket, LIVE):
+        raise Conflict(
+            f"{row[0].decode()!r} is built on bytes that only the origin has; run `stoker bucket mirror` first, "
+            "or delete it"
+        )
     doubt(context, bucket, context.rows("SELECT key, version FROM mirror_queue WHERE bucket = ? AND sent", bucket))
     context.run("DELETE FROM mirror_queue WHERE bucket = ?", bucket)
     context.run("UPDATE mirror_doubts SET watched = NULL WHERE bucket = ?", bucket)

@@ -87,11 +87,11 @@ def record_range(context: Context, request: RecordRange) -> bool:
     low = max(prefix, request.after.encode() + b"\0")
     high = prefix + PAST if request.through is None else min(prefix + PAST, request.through.encode() + b"\0")
     listed, absent = {key.encode() for key, *_ in request.found}, []
-    sql = """SELECT key FROM versions WHERE space = ? AND key >= ? AND key < ? AND +died = ?
+    sql = """SELECT key, crc32c FROM versions WHERE space = ? AND key >= ? AND key < ? AND +died = ?
         AND validator IS NOT NULL AND (checked <= ? OR checked > ?)"""
     with closing(context.db.execute(sql, (bucket, low, high, LIVE, request.asked, context.now))) as rows:
-        for (key,) in rows:
-            if key not in listed:
+        for key, crc in rows:
+            if key not in listed and (crc == NO_CRC or not _is_shadowed(context, key)):
                 absent.append(key)
             if len(absent) == _ENDED_AT_ONCE:
                 break
@@ -99,6 +99,13 @@ def record_range(context: Context, request: RecordRange) -> bool:
     sql = "UPDATE refreshes SET expires = ? WHERE bucket = ? AND prefix = ? AND turn = ?"
     context.run(sql, context.now + REFRESH_SECONDS, bucket, prefix, request.refresh)
     return len(absent) == _ENDED_AT_ONCE
+
+
+def _is_shadowed(context: Context, key: bytes) -> bool:
+    """MinIO takes both `a` and `a/b`, but then lists only the first."""
+    folders = [key[:at] for at, byte in enumerate(key) if byte == ord("/")]
+    sql = "SELECT 1 FROM versions WHERE space = ? AND died = ? AND key IN ({})"
+    return bool(context.rows_in(sql, folders, context.claims.bucket, LIVE))
 
 
 def _record(context: Context, asked: float, found: list[Seen], absent: list[bytes]) -> None:

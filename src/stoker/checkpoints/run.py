@@ -98,6 +98,8 @@ class Run:
                 break
         if survey.foreign and not survey.saves:
             raise InvalidInput(f"{self.url} {survey.foreign}")
+        if not survey.checkpoints:
+            self.place.vouch()
         return survey.checkpoints
 
     def steps(self) -> list[int]:

@@ -1,5 +1,6 @@
 """Commands about buckets: mb, rb, bucket show, bucket set."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,10 @@ import click
 from stoker.cli.options import bucket_name
 from stoker.cli.output import counted, dry_run_option, json_option, moment, progress, say, say_json, say_table, size
 from stoker.client.arguments import policy_change
+from stoker.client.origins import open_origin
 from stoker.client.store import Cached, Lag, OriginSettings, Policy, Store, connect
 from stoker.client.urls import SCHEME
-from stoker.errors import Conflict, InvalidInput
+from stoker.errors import Conflict, InvalidInput, StokerError
 from stoker.format.durations import format_duration
 
 
@@ -55,8 +57,20 @@ def mb(bucket: str, exist_ok: bool, **options: Any) -> None:
     stoker bucket create images --origin s3://corpus/images --ttl 7d --size-limit 2TB
     """
     name = bucket_name(bucket)
-    connect().create_bucket(name, exist_ok, **options)
+    (store := connect()).create_bucket(name, exist_ok, **options)
     say(f"{SCHEME}{name}")
+    _try_origin(store, name, options)
+
+
+def _try_origin(store: Store, name: str, options: dict[str, Any]) -> None:
+    """Only a warning, since it may be other hosts that reach it."""
+    if not (options["origin"] and (origin := store.bucket(name)._access().token.grant.origin)):
+        return
+    try:
+        if not (next(open_origin(origin.url).list(), None) or origin.mirror):
+            warnings.warn(f"there is nothing under {origin.url}; it should be a folder of objects", stacklevel=1)
+    except StokerError as error:
+        warnings.warn(f"this host cannot list the origin: {error}", stacklevel=1)
 
 
 @click.command()
@@ -74,6 +88,8 @@ def rb(bucket: str, force: bool, dry_run: bool) -> None:
     contents = f"{counted(objects, 'object')} and {counted(snapshots, 'snapshot')}"
     if not objects and any(each.ended is not None for each in versions()):
         objects, contents = 1, f"{counted(snapshots, 'snapshot')} and a history of deleted objects"
+    if info.lag and info.lag.objects:
+        contents += f", and {counted(info.lag.objects, 'change')} that the origin lacks (see `stoker bucket mirror`)"
     if (objects or snapshots) and not force:
         raise Conflict(f"the bucket {name!r} is not empty: it has {contents}; add --force to delete them with it")
     if not dry_run:
@@ -165,6 +181,7 @@ def set_policy(bucket: str, dry_run: bool, as_json: bool, **options: Any) -> Non
     if not dry_run:
         store.configure_bucket(name, **options)
         _show(store, name, as_json)
+        _try_origin(store, name, options)
         return
     from stoker.keeper.expire import preview
 

@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+import warnings
+from contextlib import suppress
 
 import click
 
@@ -23,6 +25,7 @@ from stoker.cli.output import say
 from stoker.errors import MissingExtra, StokerError, from_os_error
 
 _MODULES = stores, buckets, objects, snapshots, datasets, checkpoints, caches, traffic, planes, upkeep, backups
+_INTERRUPTED = 130
 
 
 @click.group(
@@ -52,7 +55,7 @@ def _run() -> tuple[int, str | None]:
     except click.ClickException as error:
         return error.exit_code, error.format_message()
     except click.Abort:
-        return 130, "interrupted"
+        return _INTERRUPTED, "interrupted"
     except (StokerError, MissingExtra) as error:
         return 1, str(error)
     except OSError as error:
@@ -64,7 +67,12 @@ def _run() -> tuple[int, str | None]:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.showwarning = lambda message, *_, **__: say(f"stoker: warning: {message}", err=True)
     status, problem = _run()
     if problem:
         say(f"stoker: {problem}", err=True)
+    if status == _INTERRUPTED:  # exiting would wait for threads, which may be waiting for an origin
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
     sys.exit(status)

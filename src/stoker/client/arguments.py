@@ -12,6 +12,7 @@ from typing import Any, cast, get_args
 
 from stoker.catalog.messages import LEAST_RATE, OriginChange, PolicyChange, SetTraffic
 from stoker.client.origins import open_origin
+from stoker.client.origins.folder import is_mount_point
 from stoker.errors import InvalidInput
 from stoker.format.durations import Duration, parse_duration
 from stoker.format.extents import Codec
@@ -135,12 +136,14 @@ def _origin_change(
     if not isinstance(mirror, bool | None):
         raise InvalidInput(f"mirror must be True or False, not {mirror!r:.60}")
     ttl_seconds = None if ttl is None else parse_duration(ttl, "the TTL")
+    url = None if origin is None else open_origin(origin).url
     return OriginChange(
-        None if origin is None else open_origin(origin).url,
+        url,
         0 if ttl_seconds == math.inf else ttl_seconds,
         None if size_limit is None else _size_limit(size_limit),
         mirror,
         None if max_stale is None else parse_duration(max_stale, "how stale names may be"),
+        True if url and url.startswith("/") and is_mount_point(url) else None,
     )
 
 

@@ -303,7 +303,8 @@ class Bucket(View):
     def _restoring(self, snapshot: str, prefix: str) -> Iterator[Iterator[history.Change]]:
         prefix = self._within(prefix, snapshot)
         with self.at(snapshot).pin(prefix) as then, self.pin(prefix) as now:
-            yield history.changed_bytes(now, then, prefix)
+            # A snapshot has only what had been recorded of an origin, so it cannot show that the rest was not there.
+            yield (c for c in history.changed_bytes(now, then, prefix) if c.after or not _is_the_origins(c.before))
 
     @contextmanager
     def _cloning(self, snapshot: str, prefix: str, to: str) -> Iterator[Iterator[history.Change]]:
@@ -342,3 +343,8 @@ class Bucket(View):
             except Conflict:  # the source changed between the look and the commit
                 if not deadline.pause():
                     raise
+
+
+def _is_the_origins(info: ObjectInfo | None) -> bool:
+    """Of an empty object that is at the origin, nothing says who wrote it."""
+    return bool(info and info.validator is not None and (info.crc32c is None or not info.size))

@@ -1,4 +1,4 @@
-"""Going back: what differs between two moments of a bucket, and making one like another. No bytes ever move."""
+"""Going back: what differs between two moments of a bucket, and making one like another. Only origins' bytes move."""
 
 import heapq
 import itertools

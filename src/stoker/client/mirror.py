@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -10,11 +10,12 @@ from typing import TypeVar
 from stoker.catalog import mirror_messages as messages
 from stoker.catalog.mirror_messages import AdvanceMirror, Item, LeaveMirror, Outcome, RenewMirror, Rescue
 from stoker.client.access import Access
+from stoker.client.fills import OriginChanged
 from stoker.client.object_reader import Read, read_objects
-from stoker.client.origins import Origin, open_origin
+from stoker.client.origins import Entry, Origin, open_origin
 from stoker.client.planner import Planner, VersionGone
 from stoker.client.upload import Upload
-from stoker.errors import Conflict, Corrupt, InvalidInput, StokerError
+from stoker.errors import AccessDenied, Conflict, Corrupt, InvalidInput, StokerError
 from stoker.format.checksum import crc32c
 from stoker.format.ids import new_id
 
@@ -28,6 +29,15 @@ _WAIT_SECONDS = 0.2
 
 class _TurnLost(Exception):
     """Another mirror has taken over, since this one was silent for too long."""
+
+
+def _found(origin: Origin, keys: list[str]) -> Sequence[Entry | None]:
+    """An origin that answers for an ordinary key has nothing under one that it refuses even to look for."""
+    try:
+        return origin.stat(keys)
+    except InvalidInput:
+        origin.stat([".stoker-nothing"])
+        return [None] if len(keys) == 1 else [_found(origin, [key])[0] for key in keys]
 
 
 class Mirror:
@@ -125,25 +135,35 @@ class Mirror:
             self._access.token.refresh()  # it has been given one since it was opened
         settings = self._access.token.grant.origin
         assert settings
-        return open_origin(settings.url)
+        return open_origin(settings.url, settings.mounted)
 
     def _watch(self, items: list[Item]) -> dict[bytes, bool]:
-        entries = self._origin().stat([item.key for item in items]) if items else []
-        found = [entry.validator if entry else None for entry in entries]
-        return {item.version: validator == item.validator for item, validator in zip(items, found, strict=True)}
+        entries = _found(self._origin(), [item.key for item in items]) if items else []
+        return {
+            item.version: entry.validator == item.validator or entry.modified > item.doubted_until
+            if entry
+            else item.validator is None
+            for item, entry in zip(items, entries, strict=True)
+        }
 
     def _send(self, origin: Origin, item: Item) -> None:
         try:
             if item.size is None:
                 origin.delete([item.key])
             validator = None if item.size is None else origin.write(item.key, self._chunks(item)).validator
-        except (Conflict, Corrupt, InvalidInput) as error:
-            origin.stat([item.key])  # which raises if the fault is not this object's
-            if not (item.replaced and item.size is not None):
+        except (AccessDenied, Conflict, Corrupt, InvalidInput) as error:
+            (entry,) = _found(origin, [item.key])  # which raises if the fault is not this object's
+            if item.size is None and entry is None:
+                self._sent.append(Outcome(item.version))
+            elif item.size is None or isinstance(error, AccessDenied):
+                remedy = "turning mirroring off and on drops the deletes and replaced versions that are waiting"
+                raise type(error)(f"{item.key!r:.200} holds up the mirror: {error} ({remedy})") from error
+            elif item.replaced:
+                self._sent.append(Outcome(item.version, passed_over=True))
+            else:
                 raise type(error)(
                     f"{item.key!r:.200} holds up the mirror until it is deleted or replaced: {error}"
                 ) from error
-            self._sent.append(Outcome(item.version, passed_over=True))
         else:
             self._sent.append(Outcome(item.version, validator))
             with self._counting:
@@ -157,7 +177,7 @@ class Mirror:
                     file.write(chunk)
                 part = file.commit()
             self._access.call(Rescue(item.version, bytes.fromhex(part.version)))
-        except (Conflict, VersionGone):
+        except (OriginChanged, VersionGone):
             self._lost.append(item.version)
         finally:
             with suppress(StokerError):  # it then ends with its lease

@@ -29,8 +29,12 @@ def parse_named(text: str) -> tuple[str, Url]:
     return match[1], Url.parse(SCHEME + match[2])
 
 
+def config_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "stoker", "config.toml").expanduser()
+
+
 def named_store(name: str) -> NamedStore:
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "stoker", "config.toml").expanduser()
+    path = config_path()
     try:
         stores = tomllib.loads(path.read_text("utf-8-sig")).get("stores")
         if not (isinstance(stores, dict) and name in stores):
@@ -43,7 +47,9 @@ def named_store(name: str) -> NamedStore:
     except OSError as error:
         raise from_os_error(error, f"read {path}") from error
     except (ValueError, msgspec.ValidationError) as error:
-        raise InvalidInput(f"cannot read the store {name!r} from {path}: {error}; correct the file") from None
+        raise InvalidInput(
+            f"cannot read the store {name!r} from {path}: {error}; correct it, and save it as UTF-8"
+        ) from None
     if not store.location.startswith(("tcp://", "/", "~")):
         raise InvalidInput(f"the location of {name!r} in {path} must be tcp://host:port or an absolute directory")
     if store.location.startswith("tcp://") and not (store.access_key and store.secret_key):

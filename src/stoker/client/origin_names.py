@@ -36,15 +36,16 @@ Unrecorded = dict[str, Entry | None]  # what the origin has, where the catalog s
 class Names:
     def __init__(self, access: Access) -> None:
         assert access.token.grant.origin
-        self._url = access.token.grant.origin.url
+        self._url, self._mounted = access.token.grant.origin.url, access.token.grant.origin.mounted
         self._access = access
         self._fresh: dict[str, float] = {}  # until when the catalog need not be asked about a key
-        self._away_until = 0.0
+        self._away_until, self._why_away = 0.0, ""
+        self._unlisted: dict[str, StokerError] = {}  # prefixes whose last listing failed, and why
 
     @cached_property
     def origin(self) -> Origin:
         """Opened only when it is needed: a host that lacks its library can still read what is pinned and cached."""
-        return open_origin(self._url)
+        return open_origin(self._url, self._mounted)
 
     def agrees(self, recorded: Mapping[str, str | None]) -> bool:
         """Whether these validators, as the catalog has just given them, may be used. None is a local write."""
@@ -102,44 +103,54 @@ class Names:
         if not known:
             # A cloud bucket that is missing must not pass for an object that is.
             raise Unavailable(str(error)) if isinstance(error, NotFound) else error
-        self._away_until = time.monotonic() + _AWAY_SECONDS
+        self._away_until, self._why_away = time.monotonic() + _AWAY_SECONDS, str(error)
         warnings.warn(f"{self._access.name!r} goes by what it last knew of its origin: {error}", stacklevel=1)
 
     def refresh(self, prefix: str, delimiter: str = "") -> None:
         """Bring the record of a prefix up to date, or wait for whoever is doing so."""
         try:
-            self._refresh(messages.BeginRefresh(new_id(), prefix, delimiter, None))
+            failure = self._refresh(messages.BeginRefresh(new_id(), prefix, delimiter, None))
         except NoSpace as error:  # a full disk is just when people need to copy their data off it
             request = messages.BeginRefresh(new_id(), prefix, delimiter, None, looking=True)
-            self._do_without(error, self._access.call(request).known)
+            self._do_without(failure := error, self._access.call(request).known)
+        if failure:
+            self._unlisted[prefix] = failure
+        else:
+            self._unlisted.pop(prefix, None)
 
-    def _refresh(self, request: messages.BeginRefresh) -> None:
+    def require_listed(self, prefix: str) -> None:
+        """For a caller who is about to conclude something from what the last refresh of a prefix did not find."""
+        if failure := self._unlisted.get(prefix):
+            self._away_until = 0
+            raise Unavailable(f"cannot tell what {self._url} has under {prefix!r}: {failure}")
+
+    def _refresh(self, request: messages.BeginRefresh) -> StokerError | None:
+        """Returns why it has to go by the record, if it does."""
         access = self._access
         keeper, waiting = Deadline(access.session.timeout_seconds), None
         while (turn := access.call(request)).state != "fresh":
             request.asked = request.asked or turn.now
             if turn.state == "yours":
-                self._take_turn(request, turn)
-            elif turn.failure:
-                self._do_without(turn.failure.error(), turn.known)
-            elif turn.state == "taken":  # the turn lapses by itself unless its holder gets on
+                return self._take_turn(request, turn)
+            if turn.failure:
+                self._do_without(error := turn.failure.error(), turn.known)
+                return error
+            if turn.state == "taken":  # the turn lapses by itself unless its holder gets on
                 keeper, waiting = Deadline(access.session.timeout_seconds), waiting or Deadline(float("inf"))
                 waiting.pause()
-                continue
-            elif keeper.pause():
-                continue
-            else:
+            elif not keeper.pause():
                 problem = f"no keeper has listed {self._url} for this read-only key; start one, or use another key"
-                self._do_without(Unavailable(problem), turn.known)
-            return
+                self._do_without(error := Unavailable(problem), turn.known)
+                return error
+        return None
 
-    def _take_turn(self, request: messages.BeginRefresh, turn: messages.Turn) -> None:
+    def _take_turn(self, request: messages.BeginRefresh, turn: messages.Turn) -> StokerError | None:
         access = self._access
         failure: Failure | None = Failure.of(Unavailable(f"the listing of {self._url} was stopped; try again"))
         try:
             if turn.known and time.monotonic() < self._away_until:
-                failure = Failure.of(Unavailable(f"the origin {self._url} is away; try again later"))
-                return
+                failure = Failure.of(Unavailable(self._why_away))
+                return failure.error()
             for after, through, entries in _ranges(self.origin, request.prefix, request.delimiter):
                 found = [(e.key, e.size, e.validator, e.modified) for e in entries]
                 while access.call(messages.RecordRange(request.id, request.prefix, turn.now, after, through, found)):
@@ -151,6 +162,7 @@ class Names:
         finally:
             with suppress(StokerError):
                 access.call(messages.EndRefresh(request.id, turn.now, failure), 0)
+        return failure.error() if failure else None
 
 
 def _ranges(origin: Origin, prefix: str, delimiter: str) -> Iterator[tuple[str, str | None, list[Entry]]]:

@@ -34,7 +34,10 @@ def expire(site: Site, bucket: KeptBucket) -> int:
     """Each delete is a commit of its own, on the condition that the object has not been written again."""
     infos, deleted = expired(site, bucket), 0
     while batch := list(itertools.islice(infos, _BATCH_OBJECTS)):
-        commits = [Commit(new_stem(), [Delete(info.key)], {info.key: bytes.fromhex(info.version)}) for info in batch]
+        commits = [
+            Commit(new_stem(), [Delete(info.key, hides=False)], {info.key: bytes.fromhex(info.version)})
+            for info in batch
+        ]
         deleted += sum(not receipt.failure for receipt in send_commits(site.leases(bucket.id).access, [], commits))
     return deleted
 

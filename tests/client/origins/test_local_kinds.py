@@ -105,3 +105,10 @@ def test_a_config_file_may_be_saved_as_windows_saves_it(tmp_path):
     (folder := tmp_path / "config-home/stoker").mkdir(parents=True)
     (folder / "config.toml").write_text('[stores.far]\r\nlocation = "/störe"\r\n', "utf-8-sig")
     assert named_store("far").location == "/störe"
+
+
+def test_a_bucket_that_is_its_own_origin_says_so(local):
+    name_store("me", local.location)
+    local.create_bucket("one", origin="stoker+me://two")
+    with pytest.raises(InvalidInput, match="in a circle"):
+        local.create_bucket("two", origin="stoker+me://one/folder").get("key")

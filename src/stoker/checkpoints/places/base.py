@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     size: int
     modified: float  # by the place's clock
     version: str = ""  # in a bucket
-    crc32c: int | None = None  # likewise, unless it came from an origin, which may lose its bytes: nothing shares those
+    crc32c: int | None = None  # likewise, unless its bytes are left to an origin, and so may not be shared
 
 
 class Composition(NamedTuple):
@@ -48,6 +48,9 @@ class Place(ABC):
     @abstractmethod
     def list(self, prefix: str = "") -> Sequence[Entry]:
         """All that is under a prefix, which is empty or ends in a slash. A place that is away raises."""
+
+    def vouch(self) -> None:  # noqa: B027
+        """Raise if the last listing of all of it may have left something out."""
 
     @abstractmethod
     def get_many(self, keys: Sequence[str]) -> Sequence[bytes]:

@@ -7,6 +7,7 @@ from typing import Self
 from stoker.checkpoints.places.base import Change, Entry, Place, Range
 from stoker.client.arguments import conditions_of
 from stoker.client.bucket import Bucket
+from stoker.client.origin_names import names_of
 from stoker.client.store import Store, bucket_of, view_of
 from stoker.client.urls import Url
 from stoker.client.view import View
@@ -35,16 +36,21 @@ class BucketPlace(Place):
             return cls(store, location, store.create_bucket(location.bucket, exist_ok=True))
 
     def list(self, prefix: str = "") -> Sequence[Entry]:
+        is_mirrored = not prefix and self._is_mirrored()  # so what is built on the origin's bytes soon stands alone
         return [
             Entry(
                 info.key.removeprefix(self._prefix),
                 info.size,
                 info.modified,
                 info.version,
-                info.crc32c,
+                info.crc32c if is_mirrored or info.validator is None else None,
             )
             for info in self._view.list(self._prefix + prefix)
         ]
+
+    def vouch(self) -> None:
+        if not self._view._hold and (names := names_of(self._view._access())):
+            names.require_listed(self._prefix)
 
     def get_many(self, keys: Sequence[str]) -> Sequence[bytes]:
         return self._view.get_many([self._prefix + key for key in keys])
@@ -115,6 +121,11 @@ class BucketPlace(Place):
 
     def home(self) -> tuple[bytes, str]:
         return self.store._connection.session().store, self.location.bucket
+
+    def _is_mirrored(self) -> bool:
+        if (token := self._view._access().token).grant.origin:
+            token.refresh()  # another process may have changed that
+        return bool(token.grant.origin and token.grant.origin.mirror)
 
     def _bucket(self) -> Bucket:
         return self._view if isinstance(self._view, Bucket) else bucket_of(self.store, self.location)

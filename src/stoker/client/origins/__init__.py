@@ -16,7 +16,7 @@ __all__ = ["CLOUDS", "Entry", "Origin", "open_origin"]
 CLOUDS = "s3://", "az://", "gs://"
 
 
-def open_origin(url: str | os.PathLike[str]) -> Origin:
+def open_origin(url: str | os.PathLike[str], mounted: bool = False) -> Origin:
     """Contacts nothing. The origin's `url` is the same for every way of writing it."""
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if isinstance(text, str) and "\0" not in text:
@@ -31,7 +31,7 @@ def open_origin(url: str | os.PathLike[str]) -> Origin:
 
             return StoreOrigin(text)
         if text.startswith("/"):
-            return FolderOrigin(text)
+            return FolderOrigin(text, mounted)
         if text.startswith("file:///"):
             return FolderOrigin(unquote(text.removeprefix("file://")))
     raise InvalidInput(

@@ -16,7 +16,9 @@ class Entry(NamedTuple):
 
 
 class Origin(ABC):
-    """Picklable, and safe between threads and after a fork. Every call has a deadline, and raises only StokerError."""
+    """Picklable, and safe between threads and after a fork. It raises only StokerError, and keeps to a deadline
+    unless a file system hangs.
+    """
 
     url: str
 

@@ -32,6 +32,7 @@ _PART_BYTES = 64 * 2**20  # S3 and Google allow an object 10,000 parts, which ma
 _PARTS_IN_FLIGHT = 4
 _WHOLE_BYTES = 8 * 2**20  # up to which an object is sent in one request
 _PAGE_KEYS = 1000
+_NO_FOLDER = ".stoker-nothing/"
 
 _workers: ProcessLocal[Workers] = ProcessLocal()
 
@@ -63,7 +64,10 @@ class CloudOrigin(Origin):
                 return
 
     def stat(self, keys: Sequence[str]) -> Sequence[Entry | None]:
-        return together(partial(self._stat, key) for key in keys)
+        entries = together(partial(self._stat, key) for key in keys)
+        if None in entries:  # the answer to a HEAD is the same if it is the bucket that is missing
+            next(self.pages(_NO_FOLDER), None)
+        return entries
 
     def read_into(self, ranges: Sequence[tuple[OriginExtent, memoryview]]) -> None:
         def read(extent: OriginExtent, at: int, target: memoryview) -> None:
@@ -179,7 +183,7 @@ class CloudOrigin(Origin):
                 # What may be a folder's marker is asked for by name, where it then is not found.
                 doubtful = {entry.key for entry in page if not entry.size}
                 doubtful |= {one.key for one, two in itertools.pairwise(page) if two.key.startswith(one.key + "/")}
-                found = dict(zip(doubtful, self.stat(builtins.list(doubtful)), strict=True))
+                found = dict(zip(doubtful, together(partial(self._stat, key) for key in doubtful), strict=True))
                 entries = []
                 for entry in page:
                     if entry.key in doubtful and (entry.key <= previous or not found[entry.key]):

@@ -1,12 +1,13 @@
 """A directory as an origin. Every host that reads it must see it at the same path.
 
 Reads follow the links that its owner has put there, since a dataset is often a tree of them. No key can name a path
-outside it, and nothing is written or deleted through a link that leads out.
+outside it, and nothing is written or deleted through a link to a folder, where it would change another key too.
 """
 
 import errno
 import os
 import re
+import shutil
 import stat
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,8 +28,8 @@ _ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 
 
 class FolderOrigin(Origin):
-    def __init__(self, path: str) -> None:
-        self._root = Path(os.path.normpath(path))
+    def __init__(self, path: str, mounted: bool = False) -> None:
+        self._root, self._mounted = Path(os.path.normpath(path)), mounted
         self.url = str(self._root)
 
     def list(self, prefix: str = "", after: str = "") -> Iterator[Entry]:
@@ -60,6 +61,8 @@ class FolderOrigin(Origin):
             temporary = path.with_name(f".stoker-{os.urandom(8).hex()}.part")
             try:
                 with open(temporary, "xb") as file:
+                    with suppress(FileNotFoundError):
+                        shutil.copymode(path, temporary)
                     for chunk in chunks:
                         file.write(chunk)
                     file.flush()
@@ -122,6 +125,10 @@ class FolderOrigin(Origin):
                 self._check_there()
                 raise changed(f"{self._root}/{extent.key}") from None
             try:
+                with suppress(
+                    OSError
+                ):  # on ext4, btrfs and tmpfs this waits for a write that has set the times already
+                    os.lseek(file, start, os.SEEK_DATA)
                 while target and stat.S_ISREG(os.fstat(file).st_mode) and (count := os.preadv(file, [target], start)):
                     start, target = start + count, target[count:]
                 # Afterwards, since a write sets the times before it changes a byte.
@@ -141,13 +148,18 @@ class FolderOrigin(Origin):
     def _to_change(self, key: str) -> Path:
         path = self._path(key)
         self._check_there()  # or a disk that is not mounted would be made anew beneath its mount point
-        if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(self._root)):
-            raise InvalidInput(f"{key!r:.200} would leave {self.url} through a link; rename it")
+        if Path(os.path.realpath(path.parent)) != Path(os.path.realpath(self._root), key).parent:
+            raise InvalidInput(f"{key!r:.200} is behind a link to a folder in {self.url}; rename it")
         return path
 
     def _check_there(self) -> None:
         if not os.path.isdir(self._root):
             raise Unavailable(f"the origin {self.url} is not a directory on this host; mount it, or check the path")
+        if self._mounted and not is_mount_point(self.url):  # another host may have it on a disk of its own
+            with suppress(OSError), os.scandir(self._root) as children:
+                if next(children, None):
+                    return
+            raise Unavailable(f"the origin {self.url} is an empty mount point on this host; mount it")
 
     @contextmanager
     def _doing(self, verb: str, key: str) -> Iterator[None]:
@@ -156,6 +168,10 @@ class FolderOrigin(Origin):
         except OSError as error:
             self._check_there()
             raise from_os_error(error, f"{verb} {self._root}/{key}") from error
+
+
+def is_mount_point(path: str) -> bool:
+    return os.path.ismount(os.path.realpath(path))
 
 
 def _is_path(key: str) -> bool:

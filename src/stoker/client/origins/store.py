@@ -4,13 +4,13 @@ import builtins
 from collections.abc import Iterable, Iterator, Sequence
 
 from stoker.client.bucket import Bucket
-from stoker.client.named_stores import NAMED, named_store, parse_named
+from stoker.client.named_stores import NAMED, config_path, named_store, parse_named
 from stoker.client.origins.base import Entry, Origin, changed
 from stoker.client.process import ProcessLocal
 from stoker.client.store import connect_existing, view_of
 from stoker.client.urls import SCHEME
 from stoker.client.view import View
-from stoker.errors import Corrupt, InvalidInput, NotFound
+from stoker.errors import AccessDenied, Corrupt, InvalidInput, NotFound, StokerError
 from stoker.format.extents import OriginExtent
 from stoker.format.plan import ObjectInfo
 
@@ -68,9 +68,28 @@ class StoreOrigin(Origin):
         return view
 
     def _view(self) -> View:
-        return self._views.get(self._open)
+        return self._views.get(self._open_chain)
+
+    def _open_chain(self) -> View:
+        """A bucket that is its own origin, at whatever remove, would ask itself for ever."""
+        view = last = self._open()
+        seen = {self.url}
+        while (further := last._access().token.grant.origin) and further.url.startswith(NAMED):
+            if further.url in seen:
+                raise InvalidInput(f"the origins of {self.url} go round in a circle; make a bucket with another origin")
+            seen.add(further.url)
+            try:
+                last = StoreOrigin(further.url)._open()
+            except StokerError:  # it need not be within this host's reach
+                break
+        return view
 
     def _open(self) -> View:
         named = named_store(self._store)
-        store = connect_existing(named.location, access_key=named.access_key, secret_key=named.secret_key)
+        try:
+            store = connect_existing(named.location, access_key=named.access_key, secret_key=named.secret_key)
+        except (AccessDenied, NotFound) as error:  # whose advice is about the variables
+            raise type(error)(
+                f"{str(error).partition(';')[0]}; check [stores.{self._store}] in {config_path()}"
+            ) from error
         return view_of(store, self._location)
