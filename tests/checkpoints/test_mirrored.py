@@ -1,5 +1,6 @@
 """A run in a mirrored bucket, as the origin alone shows it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,12 @@ def state(step):
     trained = FROZEN.flip(0)
     trained[::7] += step
     return {"frozen": FROZEN, "trained": trained}
+
+
+def lose(store):
+    """At a stroke, since the checkpointers' own handles may still be storing fills in it."""
+    store.close()
+    os.rename(store.location, store.location + "-lost")
 
 
 def whole_steps(url):
@@ -66,8 +73,7 @@ def test_after_each_change_the_origin_has_only_whole_checkpoints(local, tmp_path
                 bucket.mirror()
     assert seen == [[], [1], [1, 2], [2], [2, 3], [3], [3, 4], [4]]
     assert whole_steps("stoker://runs/run") == [4]
-    local.close()
-    shutil.rmtree(local.location)
+    lose(local)
     with Checkpointer(root / "run", keep_last=1, staging_bytes=0) as checkpointer:
         assert checkpointer.restore(state(0) | {"frozen": FROZEN.clone()}) == 4
         checkpointer.save(5, state(5))
@@ -172,6 +178,5 @@ def test_a_checkpoint_restores_from_s3_alone_after_a_kill_and_an_outage(local, m
         assert direct_steps() == [2] and "SlowDown" in local.status().findings[0]
         proxy.tamper = None
         bucket.mirror()
-    local.close()
-    shutil.rmtree(local.location)
+    lose(local)
     assert direct_steps() == [3]

@@ -101,13 +101,16 @@ def test_with_no_spare_a_write_is_narrowed_before_the_node_has_failed(cluster):
 def test_a_bucket_is_held_to_its_maximum_by_busy_replies_and_not_by_errors(cluster):
     store = cluster.connect(timeout_seconds=6)
     bucket, before = store.create_bucket("limited"), store.stats()
-    bucket.put("key", LARGE[: 2 * MiB])
     store.set_traffic(bucket="limited", maximum="6MB")
-    eventually(lambda: bucket.get("key") and store.stats()["busy_replies"] > before["busy_replies"])
-    began = time.monotonic()
-    bucket.put("key", LARGE[: 6 * MiB])
-    assert bucket.get("key") == LARGE[: 6 * MiB]
-    assert time.monotonic() - began > 1  # a lower bound, which a slow machine only helps
+
+    def is_held():
+        began = time.monotonic()
+        bucket.put("key", LARGE[: 6 * MiB])
+        assert bucket.get("key") == LARGE[: 6 * MiB]
+        # A lower bound, which a slow machine only helps.
+        return time.monotonic() - began > 1 and store.stats()["busy_replies"] > before["busy_replies"]
+
+    eventually(is_held)  # each node hears of the rule at its own heartbeat
     assert store.stats()["retries"] == before["retries"]
 
 
