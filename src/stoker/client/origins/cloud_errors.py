@@ -65,6 +65,8 @@ def translated(error: BaseException, scheme: str, doing: str, *, decides: bool) 
         return RangeIgnored(f"cannot {doing}: the server ignores Range; use one that serves ranges, with no proxy")
     if re.search(r"empty path segment|illegal character sequence", text):
         return OddKey(f"{cause}; rename that object, or name a folder that does not hold it")
+    if code in ("XMinioInvalidObjectName", "KeyTooLongError"):
+        return InvalidInput(f"{cause}; rename it")
     if status == 507 or code in _FULL:
         return NoSpace(f"{cause}; free some space there, or raise the quota")
     if code in ("AuthorizationHeaderMalformed", "PermanentRedirect") or "redirect without LOCATION" in text:
