@@ -166,7 +166,8 @@ def reply(data):
         assert isinstance(call.error, StokerError)
     else:
         encoded = msgpack.encode(call.result())
-        assert msgpack.encode(reply_decoder(kind).decode(encoded)) == encoded
+        again = reply_decoder(kind).decode(encoded)
+        assert again == call.result() or msgpack.encode(again) == encoded  # a NaN is not equal to itself
     return True
 
 

@@ -21,7 +21,7 @@ class Item(Struct, array_like=True, frozen=True):
     size: int | None  # None for a delete
     replaced: bool = False  # by a later write or delete
     validator: str | None = None  # of one that is watched: what the origin should have...
-    doubted_until: float = 0  # ...unless somebody has written there since, too late for it to be a request of ours
+    doubted_until: float = 0.0  # ...unless somebody has written there since, too late for it to be a request of ours
 
 
 class Outcome(Struct, array_like=True, frozen=True):
