@@ -41,12 +41,14 @@ class Kept:
         self.reopen()
 
     def wipe(self, *numbers):
+        self.store.close()  # waits for the fills that are being stored
         for number in numbers:
             shutil.rmtree(self.node_path(number))
             self.node_path(number).mkdir()
         self.reopen()
 
     def unplug(self, *numbers):
+        self.store.close()
         for number in numbers:
             self.node_path(number).rename(self.path / f"unplugged-{number}")
             self.node_path(number).symlink_to(self.path / "nowhere")
